@@ -1,0 +1,150 @@
+"""Constructor arguments: a field's annotation is its type check and its range."""
+
+import dataclasses
+import functools
+import math
+import reprlib
+from collections.abc import Callable
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_type_hints,
+)
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from beartype.door import is_bearable
+from jaxtyping import Array, ArrayLike, Int, Real, TypeCheckError
+
+from .._typing import CONF
+
+_Module = TypeVar("_Module", bound=eqx.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The Python numbers that a field accepts, and how to say so."""
+
+    text: str
+    low: float = -math.inf
+    high: float = math.inf
+    excluded: float | None = None
+
+    def __contains__(self, value: Any) -> bool:
+        return self.low <= value <= self.high and value != self.excluded
+
+
+ANY = Range("a number")
+NON_NEGATIVE = Range("at least 0", 0)
+POSITIVE = Range("greater than 0", 0, excluded=0)
+FRACTION = Range("in [0, 1]", 0, 1)
+DECAY = Range("in [0, 1)", 0, 1, excluded=1)
+
+Schedule: TypeAlias = Callable[[Int[Array, ""]], ArrayLike]
+Number: TypeAlias = float | Real[ArrayLike, ""]
+
+if TYPE_CHECKING:
+    # Callers may pass a schedule, but a rule only ever reads its value.
+    _Hyper: TypeAlias = Any
+else:
+    _Hyper = Number | Schedule
+
+Hyper: TypeAlias = Annotated[_Hyper, ANY]
+"""A hyperparameter: a Python number, a scalar array, or a schedule."""
+NonNegative: TypeAlias = Annotated[_Hyper, NON_NEGATIVE]
+"""A hyperparameter that is at least 0, such as a learning rate."""
+Positive: TypeAlias = Annotated[_Hyper, POSITIVE]
+"""A hyperparameter that is greater than 0."""
+Fraction: TypeAlias = Annotated[_Hyper, FRACTION]
+"""A hyperparameter in [0, 1], such as a momentum."""
+Decay: TypeAlias = Annotated[_Hyper, DECAY]
+"""A hyperparameter in [0, 1), such as the decay of a debiased average."""
+
+Size: TypeAlias = Annotated[int, POSITIVE]
+Index: TypeAlias = Annotated[int, NON_NEGATIVE]
+
+
+def _range(hint: Any) -> Range | None:
+    for part in get_args(hint):  # the metadata, or the members of `... | None`
+        if found := part if isinstance(part, Range) else _range(part):
+            return found
+    return None
+
+
+@functools.cache
+def _annotations(cls: type[eqx.Module]) -> dict[str, tuple[Any, Range | None]]:
+    hints = get_type_hints(cls, include_extras=True)
+    names = (field.name for field in dataclasses.fields(cls))
+    return {name: (hints[name], _range(hints[name])) for name in names}
+
+
+def _expected(hint: Any, bounds: Range | None) -> str:
+    if bounds is None:
+        return hint.__name__ if isinstance(hint, type) else str(hint)
+    if not is_bearable(0.5, hint, conf=CONF):
+        return "a whole number"
+    schedulable = is_bearable(abs, hint, conf=CONF)
+    return "a number or a scalar array" + (", or a schedule" if schedulable else "")
+
+
+class AbstractChecked(eqx.Module):
+    """A Module whose constructor checks each field against its annotation."""
+
+    def __check_init__(self) -> None:
+        for name, (hint, bounds) in _annotations(type(self)).items():
+            value = getattr(self, name)
+            what = f"{type(self).__name__}: `{name}`"
+            if bounds and isinstance(value, type):
+                raise TypeCheckError(
+                    f"{what} is the class {value.__name__}; pass an instance, "
+                    f"{value.__name__}(...)."
+                )
+            is_flag = bounds and isinstance(value, bool)
+            if is_flag or not is_bearable(value, hint, conf=CONF):
+                raise TypeCheckError(
+                    f"{what} must be {_expected(hint, bounds)}, "
+                    f"but got {reprlib.repr(value)}."
+                )
+            is_number = isinstance(value, int | float | np.number)
+            if bounds and is_number and value not in bounds:
+                raise ValueError(f"{what} must be {bounds.text}, but got {value}.")
+
+
+def hyperparameters(module: eqx.Module) -> dict[str, Any]:
+    """The numeric fields of `module` that are leaves, by name."""
+    annotations = _annotations(type(module))
+    return {
+        field.name: getattr(module, field.name)
+        for field in dataclasses.fields(module)
+        if annotations[field.name][1] and not field.metadata.get("static")
+    }
+
+
+def at(module: _Module, count: Int[Array, ""]) -> _Module:
+    """`module` with each schedule among its fields replaced by its value at `count`."""
+    values = {
+        name: jnp.asarray(value(count))
+        for name, value in hyperparameters(module).items()
+        if callable(value)
+    }
+    for name, value in values.items():
+        if value.shape != ():
+            raise ValueError(
+                f"{type(module).__name__}: the schedule for `{name}` must return a "
+                f"scalar, but returned shape {value.shape}."
+            )
+    if not values:
+        return module
+    return eqx.tree_at(
+        lambda m: [getattr(m, name) for name in values], module, list(values.values())
+    )
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a hyperparameter is switched off at compile time."""
+    return value is None or (isinstance(value, int | float) and value == 0)
