@@ -1,0 +1,301 @@
+"""Checkpoints: one safetensors file, keyed by leaf path."""
+
+import glob
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import jax.tree_util as jtu
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+from jaxtyping import PyTree
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from .._core.state import AbstractCountedState
+from .._typing import checked
+
+_Tree = TypeVar("_Tree")
+
+_VERSION = 1
+# What safetensors reads into NumPy. Any other dtype is stored as its bytes.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
+    f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+
+
+def _name(path: jtu.KeyPath) -> str:
+    def part(key: Any) -> str:
+        text = jtu.keystr((key,), simple=True)
+        if not isinstance(key, jtu.DictKey):
+            return text
+        # Quotes tell "a.b" from a nested key, and "0" from 0. safetensors keeps
+        # `__metadata__` for itself.
+        plain = key.key == text and text.isidentifier() and text != "__metadata__"
+        return text if plain else repr(key.key)
+
+    return ".".join(map(part, path))
+
+
+def _is_stored(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _arrays(tree: PyTree) -> dict[str, Any]:
+    arrays = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if _is_stored(leaf):
+            if (name := _name(path)) in arrays:
+                raise ValueError(
+                    f"Two leaves have the path `{name}`. Give their container distinct "
+                    "keys."
+                )
+            arrays[name] = leaf
+    return arrays
+
+
+def _is_record(node: Any) -> bool:
+    is_subtuple = isinstance(node, tuple) and type(node) is not tuple
+    return is_subtuple or isinstance(node, eqx.Module)
+
+
+def _records(tree: PyTree, root: jtu.KeyPath = ()) -> dict[str, Any]:
+    """The Modules and named tuples in `tree`, by path, outermost first."""
+    records = {_name(root): tree} if _is_record(tree) else {}
+    children = jax.tree.leaves_with_path(
+        tree, lambda x: x is not tree and _is_record(x)
+    )
+    for path, child in children:
+        if path and _is_record(child):
+            records |= _records(child, root + path)
+    return records
+
+
+def _header(tree: PyTree) -> dict[str, dict[str, Any]]:
+    records = _records(tree)
+    return {
+        "classes": {name: type(node).__name__ for name, node in records.items()},
+        "arrays": {
+            name: f"{x.dtype}{list(x.shape)}" for name, x in _arrays(tree).items()
+        },
+        "starts": {
+            name: list(node.start)
+            for name, node in records.items()
+            if isinstance(node, AbstractCountedState) and node.start is not None
+        },
+    }
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _encode(name: str, x: Any) -> np.ndarray:
+    if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise TypeError(
+            f"`{name or 'tree'}` is abstract and has no values to save. Call `save` on "
+            "real arrays, outside `jit`."
+        )
+    if isinstance(x, jax.Array) and not (
+        x.is_fully_addressable or x.is_fully_replicated
+    ):
+        raise ValueError(
+            f"`{name or 'tree'}` is split over several processes; save it with Orbax."
+        )
+    # safetensors writes the buffer as it lies, whatever the strides.
+    data = np.asarray(jax.random.key_data(x) if _is_key(x) else x, order="C")
+    return data if data.dtype.name in _NATIVE else data[..., None].view(np.uint8)
+
+
+def _decode(data: np.ndarray, like: Any) -> Any:
+    if _is_key(like):
+        keys = jax.random.wrap_key_data(jnp.asarray(data), dtype=like.dtype)
+        return _place(keys, like)
+    if like.dtype.name not in _NATIVE:
+        data = data.view(like.dtype)[..., 0]
+    if isinstance(like, np.ndarray | np.generic):
+        return data if isinstance(like, np.ndarray) else data[()]
+    return _place(data, like)
+
+
+def _place(x: Any, like: Any) -> jax.Array:
+    sharding = like.sharding
+    if isinstance(like, jax.Array) and not like.committed:
+        sharding = None  # committing it would clash with weights placed elsewhere
+    elif isinstance(sharding, NamedSharding) and isinstance(
+        sharding.mesh, AbstractMesh
+    ):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` keeps the axes, not the devices
+        if mesh.empty and any(sharding.spec):
+            raise ValueError(
+                f"`like` is split as {sharding.spec} over a mesh without devices. Call "
+                "`load` under `jax.set_mesh`."
+            )
+        sharding = None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return jax.device_put(x, sharding)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@checked
+def save(path: str | os.PathLike, tree: Any) -> None:
+    """Write the arrays of `tree` to a safetensors file.
+
+    The file is replaced atomically: after a kill, a power cut or a full disk, `path`
+    holds the old checkpoint or the new one. Leaves that are not arrays are not saved,
+    so keep a step number as an array.
+
+    Args:
+        path: The file to write. Missing directories are made.
+        tree: A model, a state, or any tree, such as a tuple of both.
+
+    Example:
+        >>> import eqopt, jax.numpy as jnp, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     eqopt.save(f"{folder}/run.safetensors", {"w": jnp.ones(2)})
+    """
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"`path` must name a file, but {path} is a directory.")
+    tensors = {name: _encode(name, x) for name, x in _arrays(tree).items()}
+    metadata = {name: json.dumps(part) for name, part in _header(tree).items()}
+    metadata["eqopt_format"] = str(_VERSION)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}.saving-"
+    for stale in target.parent.glob(glob.escape(prefix) + "*"):  # left by a kill
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(
+                f"Could not write {path}, which is as it was: {error}"
+            ) from None
+        _sync(draft)
+        draft.chmod(mode)  # safetensors ignores the umask
+        draft.replace(target)
+    if os.name == "posix":  # elsewhere a directory cannot be opened
+        _sync(target.parent)
+
+
+def _with_starts(like: PyTree, starts: dict[str, list[str]]) -> PyTree:
+    """`like` with the `start` entries of the file, which a fresh state lacks."""
+
+    def visit(root: jtu.KeyPath, tree: PyTree) -> PyTree:
+        def is_inner_state(x: Any) -> bool:
+            return x is not tree and isinstance(x, AbstractCountedState)
+
+        result = jax.tree.map_with_path(
+            lambda path, x: visit(root + path, x) if is_inner_state(x) else x,
+            tree,
+            is_leaf=is_inner_state,
+        )
+        if not isinstance(tree, AbstractCountedState):
+            return result
+        keys = starts.get(_name(root))
+        if keys is None and tree.start is None:
+            return result
+        scalar = jax.ShapeDtypeStruct((), jnp.int32)
+        old = tree.start or {}
+        start = None if keys is None else {key: old.get(key, scalar) for key in keys}
+        return eqx.tree_at(
+            lambda s: s.start, result, start, is_leaf=lambda x: x is None
+        )
+
+    return visit((), like)
+
+
+def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    return [
+        f"`{name or '(root)'}`: {saved.get(name, 'nothing')} in the file, "
+        f"{wanted.get(name, 'nothing')} in `like`"
+        for name in wanted | saved
+        if saved.get(name) != wanted.get(name)
+    ]
+
+
+def _read_header(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, Any]]:
+    version = metadata.get("eqopt_format")
+    if version is None:
+        raise ValueError(
+            f"{path} was not written by `eqopt.save`. Read it with `safetensors`."
+        )
+    if version != str(_VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, but this eqopt reads version "
+            f"{_VERSION}. Upgrade eqopt."
+        )
+    return {
+        name: json.loads(metadata[name]) for name in ("classes", "arrays", "starts")
+    }
+
+
+@checked
+def load(path: str | os.PathLike, like: _Tree) -> _Tree:
+    """Read a file written by `save`. No code in the file is run.
+
+    Args:
+        path: The file to read.
+        like: A tree like the saved one, such as a fresh model and state. It gives the
+            structure, the leaves that are not arrays, and each array's placement. Its
+            arrays may be abstract, as from `eqx.filter_eval_shape`.
+
+    Returns:
+        `like` with the file's arrays.
+
+    Raises:
+        ValueError: If the file is damaged or has a newer format, or if its classes,
+            paths, shapes or dtypes are not those of `like`.
+
+    Example:
+        >>> import eqopt, jax.numpy as jnp, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     eqopt.save(f"{folder}/run.safetensors", {"w": jnp.ones(2)})
+        ...     tree = eqopt.load(f"{folder}/run.safetensors", {"w": jnp.zeros(2)})
+        >>> tree["w"].tolist()
+        [1.0, 1.0]
+    """
+    path = Path(path)
+    path.open("rb").close()  # Python's errors name the file and the cause
+    try:
+        with safe_open(path, framework="np", backend="pread") as file:
+            saved = _read_header(path, file.metadata() or {})
+            like = _with_starts(like, saved["starts"])
+            wanted = _header(like)
+            differences = _differences(saved["classes"], wanted["classes"])
+            differences += _differences(saved["arrays"], wanted["arrays"])
+            if differences:
+                shown, more = differences[:5], len(differences) - 5
+                shown += [f"and {more} more"] if more > 0 else []
+                raise ValueError(
+                    "\n  ".join([f"{path} does not fit `like`:", *shown])
+                    + "\nBuild `like` as the saved tree was built. To change the model "
+                    "or the optimizer, load first and then call `eqopt.migrate`."
+                )
+            return jax.tree.map_with_path(
+                lambda keys, x: (
+                    _decode(file.get_tensor(_name(keys)), x) if _is_stored(x) else x
+                ),
+                like,
+            )
+    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{path} is cut short, damaged, or not a checkpoint: {error}"
+        ) from None
