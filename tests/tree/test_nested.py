@@ -3,7 +3,7 @@ import collections
 import equinox as eqx
 import jax
 
-from eqopt.tree._nested import nested_map
+from eqopt.tree import nested_map
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -11,7 +11,7 @@ import optree
 import optree.integrations.jax
 import pytest
 
-from eqopt.tree._ravel import ravel_pytree, tree_ravel
+from eqopt.tree import ravel_pytree, tree_ravel
 
 MANY = [np.full([(2, 3), (), (0,), (4,)][i % 4], i, "f4") for i in range(40)]
 MIXED = [np.array([1, 2], "i4"), np.array(0.5, jnp.bfloat16), np.ones(2, "f4"), True]
@@ -125,7 +125,7 @@ def test_modules_inside_optree_nodes_are_opened():
 SHARDED = """
 import contextlib, jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from eqopt.tree._ravel import tree_ravel
+from eqopt.tree import tree_ravel
 
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
