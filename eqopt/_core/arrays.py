@@ -1,0 +1,93 @@
+"""Where an array lies and how wide it is."""
+
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike, PyTree
+
+
+def working_dtype(x: Any) -> jnp.dtype:
+    """The dtype of arithmetic on `x`: float32 for anything narrower."""
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    return jnp.dtype(jnp.float32) if dtype.itemsize < 4 else dtype
+
+
+def widen(x: ArrayLike) -> Array:
+    return jnp.asarray(x, working_dtype(x))
+
+
+def placed(x: Array, reference: Array) -> Array:
+    """`x`, split over explicit mesh axes as `reference` is."""
+    sharding = jax.typeof(reference).sharding
+    if tuple(jax.typeof(x).sharding.spec) == tuple(sharding.spec):
+        return x
+    if sharding.mesh.empty:
+        sharding = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
+    return jax.sharding.reshard(x, sharding)
+
+
+def like(x: Array, reference: Array) -> Array:
+    """`x`, ready to replace `reference`: the same dtype and the same layout."""
+    if jnp.issubdtype(reference.dtype, jax.dtypes.prng_key):
+        return x
+    if not jnp.iscomplexobj(reference):
+        x = jnp.real(x)
+    return placed(jnp.asarray(x).astype(reference.dtype), reference)
+
+
+def follow(x: Array, weight: Array) -> Array:
+    """Make a fresh array of `weight`'s shape lie where `weight` does.
+
+    Under `jit` a constant has no reason to be sharded, so it gets a dependence on the
+    weight that does not change its value.
+    """
+    if jnp.shape(x) != weight.shape or x is weight:
+        return x
+    if isinstance(weight, jax.core.Tracer):
+        return _tie(x, weight)
+    if isinstance(x, jax.core.Tracer) or not _is_committed(weight):
+        return x
+    return jax.device_put(x, weight.sharding)
+
+
+@jax.jit
+def _tie(x: Array, weight: Array) -> Array:
+    return x + jnp.isnan(weight).astype(x.dtype) * jnp.zeros((), x.dtype)
+
+
+def zeros_like(weight: Array, dtype: Any = None) -> Array:
+    """Zeros that lie where `weight` does, by default in its working dtype."""
+    return follow(jnp.zeros_like(weight, dtype or working_dtype(weight)), weight)
+
+
+def _is_committed(x: Any) -> bool:
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and x.committed
+
+
+def settle(state: PyTree, params: PyTree) -> PyTree:
+    """Give a new state what the state after a step will have.
+
+    That is buffers of its own, so that it can be donated, and strong dtypes and the
+    weights' devices, so that the second step does not compile again.
+    """
+    weights = jax.tree.leaves(params)
+    taken = {id(weight) for weight in weights}
+    home = next((w.sharding for w in weights if _is_committed(w)), None)
+    if isinstance(home, NamedSharding):
+        home = NamedSharding(home.mesh, PartitionSpec())
+
+    def own(x: Any) -> Array:
+        shared = id(x) in taken
+        taken.add(id(x))
+        x = jnp.copy(x) if shared else jnp.asarray(x)
+        if jax.typeof(x).weak_type:
+            x = x.astype(x.dtype)
+        if home is None or isinstance(x, jax.core.Tracer) or x.committed:
+            return x
+        return jax.device_put(x, home)
+
+    return jax.tree.map(own, state)

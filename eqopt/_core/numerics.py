@@ -1,0 +1,55 @@
+"""Arithmetic that stays finite, with its derivatives, at zero and at huge values."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(*primals)
+    return root, tangents[0] * divide(0.5, root)
+
+
+def divide(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x / y`, and zero where `y` is zero."""
+    return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
+
+
+def abs2(x: Array) -> Array:
+    """`|x|**2`, which is real."""
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
+
+
+def ema(average: Array, x: ArrayLike, decay: Any) -> Array:
+    return decay * average + (1 - decay) * x
+
+
+def debias(average: Array, decay: Any, t: Array) -> Array:
+    """Undo the pull towards zero of an `ema` that has seen `t` values."""
+    if isinstance(decay, int | float) and decay > 0:
+        weight = -jnp.expm1(t * math.log(decay))  # exact also for a decay near 1
+    else:
+        weight = 1 - decay**t
+    return average * (1 / weight)  # one division for the leaf, not one per element
+
+
+def bounded(x: Array) -> Array:
+    """Clamp `x` to where its square is finite: about 1e18 in float32.
+
+    An infinite value becomes NaN, so that it does not pass for a large one.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(bounded(x.real), bounded(x.imag))
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 4)
+    return jnp.clip(x, -limit, limit) + 0 * x

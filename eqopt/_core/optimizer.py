@@ -1,0 +1,219 @@
+"""The protocol: three public methods over a few private ones."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from .._typing import checked
+from . import checks
+from .arrays import like, settle
+from .call import Call, Want
+from .fields import AbstractChecked
+from .plan import Part, check_descent
+from .trees import each, leaves, nodes, trainable
+
+State = TypeVar("State")
+Model = TypeVar("Model")
+
+
+class AbstractOptimizer(AbstractChecked, Generic[State]):
+    """The base of every optimizer, transform, wrapper and combinator.
+
+    Attributes:
+        n_in: How many streams of updates it takes from a `Chain`'s stack.
+        n_out: How many it puts back.
+    """
+
+    n_in: eqx.AbstractVar[int]
+    n_out: eqx.AbstractVar[int]
+
+    # Whether it gives the same result on all leaves joined into one vector.
+    flattenable: ClassVar[bool] = False
+    # Whether it turns a gradient downhill; `None` if that cannot be known.
+    _descends: ClassVar[bool | None] = False
+    # Whether it takes its result to be the next weights, so that nothing may follow.
+    _owns_weights: ClassVar[bool] = False
+
+    @checked
+    def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
+        """The state before the first step.
+
+        Args:
+            params: The model as it is. Its inexact arrays are the trainable leaves.
+            key: For stages that draw random numbers, in place of their own seeds.
+        """
+        checks.check_model(params)
+        weights = trainable(params)
+        self._check_streams(weights)
+        return settle(self._init(weights, _whole(self, params), key), params)
+
+    def update(
+        self, grads: PyTree, state: State, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        """The updates to add to the weights, as in Optax, and the next state.
+
+        Args:
+            grads: Shaped like the model. `None` leaves a leaf and its state alone.
+            state: From `init` or the previous call.
+            params: The model, for algorithms that read the weights.
+            **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
+        """
+        return _update(self, grads, state, params, _as_arrays(extra))
+
+    def step(
+        self, grads: PyTree, params: Model, state: State, **extra: Any
+    ) -> tuple[Model, State]:
+        """The next model and state: `update`, then apply, in one pass over memory.
+
+        Args:
+            grads: Shaped like the model. `None` leaves a leaf and its state alone.
+            params: The model as it is.
+            state: From `init` or the previous call.
+            **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
+        """
+        weights, state = _step(self, grads, params, state, _as_arrays(extra))
+        # Returning untouched weights from the compiled function would copy them.
+        old, structure = jax.tree.flatten(params)
+        pairs = zip(weights, old, strict=True)
+        return structure.unflatten(w if new is None else new for new, w in pairs), state
+
+    @abc.abstractmethod
+    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+        """The state for `params`, which is the part of `model` that it trains."""
+
+    @abc.abstractmethod
+    def _apply(
+        self, grads: PyTree, state: State, params: PyTree, call: Call
+    ) -> tuple[PyTree, State]:
+        """The result in the form of `call.want`, with holes where leaves stay still."""
+
+    @abc.abstractmethod
+    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+        """The optimizers directly inside this one."""
+
+    @abc.abstractmethod
+    def _carry(self, params: PyTree) -> PyTree:
+        """The weights that belong to the streams that come out."""
+
+    @abc.abstractmethod
+    def _check_streams(self, params: PyTree) -> None:
+        """Refuse `params` if this cannot stand alone as an optimizer for it."""
+
+
+class AbstractSingleStream(AbstractOptimizer[State]):
+    """An optimizer that takes one tree of gradients and gives one of updates."""
+
+    n_in: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
+    n_out: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def _carry(self, params: PyTree) -> PyTree:
+        return params
+
+    def _check_streams(self, params: PyTree) -> None:
+        pass
+
+
+class AbstractStage(AbstractSingleStream[State]):
+    """An optimizer with no other inside it."""
+
+    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+        return ()
+
+
+def within(optimizer: PyTree) -> list[AbstractOptimizer[Any]]:
+    """`optimizer` and every optimizer inside it, outer ones first."""
+    return [x for x in nodes(optimizer).values() if isinstance(x, AbstractOptimizer)]
+
+
+def _whole(optimizer: AbstractOptimizer[Any], params: PyTree) -> PyTree:
+    return params if optimizer.n_in == 1 else params[0]
+
+
+def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
+    """As arrays, Python floats can change without another compilation."""
+    return jax.tree.map(
+        lambda x: np.asarray(x) if isinstance(x, float) else x, extra, is_leaf=callable
+    )
+
+
+def _fresh(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
+    return eqx.filter_eval_shape(optimizer.init, params)
+
+
+@eqx.filter_jit
+@checked
+def _step(
+    optimizer: AbstractOptimizer,
+    grads: PyTree,
+    params: PyTree,
+    state: PyTree,
+    extra: dict[str, Any],
+) -> tuple[list[Array | None], PyTree]:
+    if (optimizer.n_in, optimizer.n_out) != (1, 1):
+        raise ValueError(
+            f"`step` needs one stream in and one out, but {type(optimizer).__name__} "
+            f"has {optimizer.n_in} and {optimizer.n_out}. Put it in a `Chain`."
+        )
+    if params is None and jax.tree.leaves(grads):
+        raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")
+    checks.check_order(grads, params, state, is_step=True)
+    grads = checks.aligned(grads, params)
+    checks.check_state(state, _fresh(optimizer, params))
+    weights = trainable(params)
+    check_descent(Part(optimizer, state, weights), params)
+    call = Call(Want.WEIGHTS, params, True, extra)
+    weights, state = optimizer._apply(grads, state, weights, call)
+    new = leaves(weights)
+    return [new.get(path) for path in leaves(params)], state
+
+
+@eqx.filter_jit
+@checked
+def _update(
+    optimizer: AbstractOptimizer,
+    given: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> tuple[PyTree, PyTree]:
+    checks.check_order(given, params, state, is_step=False)
+    has_params = params is not None
+    if has_params:
+        grads = checks.aligned(given, params)
+        checks.check_state(state, _fresh(optimizer, params))
+    else:
+        # NaN, so that a stage that reads a stand-in by mistake cannot go unnoticed.
+        grads = trainable(given)
+        params = jax.tree.map(lambda g: jnp.full_like(g, jnp.nan), grads)
+        grads = checks.with_state(grads, state, _fresh(optimizer, params))
+    weights = trainable(params)
+    call = Call(Want.UPDATES, _whole(optimizer, params), has_params, extra)
+    updates, state = optimizer._apply(grads, state, weights, call)
+
+    def fill(weight: Array, update: Array | None) -> Array:
+        return jnp.zeros_like(weight) if update is None else like(update, weight)
+
+    updates = each(fill, optimizer._carry(weights), updates)
+    if jax.tree.structure(updates) == jax.tree.structure(weights):
+        updates = eqx.combine(updates, _integer_zeros(given, params))
+    return updates, state
+
+
+def _integer_zeros(grads: PyTree, params: PyTree) -> PyTree:
+    """Zeros for the integer arrays with a gradient, as `optax.apply_updates` needs."""
+    given = leaves(grads)
+
+    def zeros(path: KeyPath, x: Any) -> Array | None:
+        is_integer = eqx.is_array(x) and any(
+            jnp.issubdtype(x.dtype, kind) for kind in (np.integer, np.bool_)
+        )
+        return jnp.zeros_like(x) if is_integer and path in given else None
+
+    return jax.tree.map_with_path(zeros, params)

@@ -1,0 +1,68 @@
+"""Trees with holes: `None` stands where a part of a model has nothing."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.tree_util import KeyPath
+from jaxtyping import PyTree
+
+
+def is_none(x: Any) -> bool:
+    return x is None
+
+
+def trainable(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else None, tree)
+
+
+def dotted(path: KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def quoted(path: KeyPath) -> str:
+    """A path as an error message shows it."""
+    return f"`{dotted(path)}`" if path else "the root"
+
+
+def leaves(tree: PyTree) -> dict[KeyPath, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def nodes(tree: PyTree) -> dict[KeyPath, Any]:
+    """Every container, leaf and hole of `tree`, parents first."""
+    found = {}
+
+    def visit(path: KeyPath, node: Any) -> bool:
+        found[path] = node
+        return False
+
+    jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
+    return found
+
+
+def ancestor(path: KeyPath, among: Container[KeyPath]) -> KeyPath | None:
+    """The longest prefix of `path` that is in `among`, `path` itself included."""
+    prefixes = (path[:n] for n in range(len(path), -1, -1))
+    return next((prefix for prefix in prefixes if prefix in among), None)
+
+
+def only(tree: PyTree, paths: Container[KeyPath]) -> PyTree:
+    return jax.tree.map_with_path(lambda p, x: x if p in paths else None, tree)
+
+
+def without(tree: PyTree, paths: Container[KeyPath]) -> PyTree:
+    return jax.tree.map_with_path(lambda p, x: None if p in paths else x, tree)
+
+
+def each(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map`, leaving a hole wherever `tree` has one."""
+    return jax.tree.map(
+        lambda x, *xs: None if x is None else fn(x, *xs), tree, *rest, is_leaf=is_none
+    )
+
+
+def unzip(pairs: PyTree, like: PyTree, n: int = 2) -> tuple[PyTree, ...]:
+    """Turn a tree shaped as `like`, with an `n`-tuple for each leaf, into `n` trees."""
+    return tuple(each(lambda _, xs, i=i: xs[i], like, pairs) for i in range(n))
