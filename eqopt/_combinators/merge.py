@@ -1,0 +1,75 @@
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.arrays import like, widen, working_dtype
+from .._core.call import Call
+from .._core.fields import Size
+from .._core.plan import Part
+from .._core.trees import each
+from ._streams import AbstractMultiStream
+
+
+class Merge(AbstractMultiStream[tuple[()]]):
+    """Join streams into one, leaf by leaf.
+
+    A leaf that is untouched in any of them stays untouched.
+
+    Args:
+        fn: Takes one array from each stream, the top one first, and returns an array.
+        n_in: How many streams it joins.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> merge, streams = eqopt.Merge(jnp.maximum), (jnp.zeros(1), jnp.ones(1))
+        >>> print(merge.update(streams, merge.init(streams))[0])
+        [1.]
+    """
+
+    fn: Callable[..., Array]
+    n_in: Size = eqx.field(static=True)
+
+    n_out: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
+    flattenable: ClassVar[bool] = False
+    _descends: ClassVar[bool | None] = None
+
+    def __init__(self, fn: Callable[..., Array], n_in: int = 2):
+        self.fn, self.n_in = fn, n_in
+
+    def _merge(self, *xs: Array | None) -> Array | None:
+        arrays = [widen(x) for x in xs if x is not None]
+        return self.fn(*arrays) if len(arrays) == len(xs) else None
+
+    def _carry(self, params: PyTree) -> PyTree:
+        def carry(weight: Array, *others: Array) -> Array:
+            merged = jax.eval_shape(self._merge, weight, *others)
+            if merged.shape != weight.shape:
+                return jnp.zeros(merged.shape, merged.dtype)
+            is_alike = merged.dtype == working_dtype(weight)
+            return (
+                weight
+                if is_alike
+                else like(weight, jnp.zeros_like(weight, merged.dtype))
+            )
+
+        return each(carry, *self._inputs(params))
+
+    def _check_streams(self, params: PyTree) -> None:
+        self._inputs(params)
+
+    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> tuple[()]:
+        return ()
+
+    def _apply(
+        self, grads: PyTree, state: tuple[()], params: PyTree, call: Call
+    ) -> tuple[PyTree, tuple[()]]:
+        return call.emit(
+            each(self._merge, *self._inputs(grads)), self._carry(params)
+        ), state
+
+    def _parts(self, state: tuple[()], params: PyTree, model: PyTree) -> Sequence[Part]:
+        return ()

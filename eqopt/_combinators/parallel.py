@@ -1,0 +1,86 @@
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtyping import Array, PyTree
+
+from .._core.bridge import OptimizerLike, as_optimizer
+from .._core.call import Call, split_key
+from .._core.optimizer import AbstractOptimizer
+from .._core.plan import Part
+from ._streams import AbstractMultiStream, check_not_owners, pack, unpack
+
+
+class Parallel(AbstractMultiStream[tuple[Any, ...]]):
+    """Give each branch its own streams: the first branch those at the top, and so on.
+
+    Args:
+        *branches: Optimizers, transforms or Optax transformations.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.Chain(
+        ...     eqopt.Reorder((0, 0)),
+        ...     eqopt.Parallel(eqopt.SGD(0.25), eqopt.SGD(0.5)),
+        ...     eqopt.Merge(jnp.add),
+        ... )
+        >>> w = jnp.ones(1)
+        >>> print(opt.step(w, w, opt.init(w))[0])
+        [0.25]
+    """
+
+    branches: tuple[AbstractOptimizer[Any], ...]
+
+    def __init__(self, *branches: OptimizerLike):
+        self.branches = tuple(map(as_optimizer, branches))
+
+    def __check_init__(self) -> None:
+        if not self.branches:
+            raise ValueError("Parallel needs at least one branch.")
+        check_not_owners(self.branches, "Put {} around the whole, not in a branch.")
+
+    @property
+    def n_in(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return sum(branch.n_in for branch in self.branches)
+
+    @property
+    def n_out(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return sum(branch.n_out for branch in self.branches)
+
+    def _deal(self, streams: PyTree) -> list[PyTree]:
+        items = iter(self._inputs(streams))
+        return [pack([next(items) for _ in range(b.n_in)]) for b in self.branches]
+
+    def _join(self, results: Sequence[PyTree]) -> PyTree:
+        pairs = zip(results, self.branches, strict=True)
+        return pack([x for result, b in pairs for x in unpack(result, b.n_out)])
+
+    def _carry(self, params: PyTree) -> PyTree:
+        pairs = zip(self.branches, self._deal(params), strict=True)
+        return self._join([branch._carry(weights) for branch, weights in pairs])
+
+    def _check_streams(self, params: PyTree) -> None:
+        self._inputs(params)
+
+    def _init(
+        self, params: PyTree, model: PyTree, key: Array | None
+    ) -> tuple[Any, ...]:
+        keys = split_key(key, len(self.branches))
+        parts = zip(self.branches, self._deal(params), keys, strict=True)
+        return tuple(branch._init(weights, model, k) for branch, weights, k in parts)
+
+    def _apply(
+        self, grads: PyTree, state: tuple[Any, ...], params: PyTree, call: Call
+    ) -> tuple[PyTree, tuple[Any, ...]]:
+        parts = zip(
+            self.branches, self._deal(grads), state, self._deal(params), strict=True
+        )
+        results, states = zip(
+            *(branch._apply(g, s, w, call) for branch, g, s, w in parts), strict=True
+        )
+        return self._join(results), states
+
+    def _parts(
+        self, state: tuple[Any, ...], params: PyTree, model: PyTree
+    ) -> Sequence[Part]:
+        names = map(str, range(len(state)))
+        return list(map(Part, self.branches, state, self._deal(params), names))

@@ -1,0 +1,67 @@
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import PyTree
+
+from .._core.bridge import OptimizerLike
+from .._core.masks import Labels, as_labels
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import AbstractState
+from .._core.trees import leaves, quoted
+from ._groups import AbstractGrouped, Group, as_branch
+
+
+class PartitionState(AbstractState):
+    """The state of `Partition`: each optimizer's, by label."""
+
+    inner_states: dict[Hashable, Any]
+
+
+class Partition(AbstractGrouped[PartitionState]):
+    """Send each leaf to the optimizer that its label names.
+
+    Args:
+        transforms: The optimizer for each label, or `None` to freeze.
+        param_labels: A tree of labels, which may be a prefix of the model, or a
+            function from the weights to one.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> rates = {"fast": eqopt.SGD(0.5), "slow": eqopt.SGD(0.25)}
+        >>> opt, w = eqopt.Partition(rates, ["fast", "slow"]), [jnp.ones(1)] * 2
+        >>> print(*opt.step(w, w, opt.init(w))[0])
+        [0.5] [0.75]
+    """
+
+    transforms: dict[Hashable, AbstractOptimizer[Any] | None]
+    param_labels: Labels = eqx.field(static=True)
+
+    def __init__(
+        self, transforms: Mapping[Any, OptimizerLike | None], param_labels: Any
+    ):
+        if not isinstance(transforms, Mapping):
+            raise TypeError("Partition: `transforms` must map labels to optimizers.")
+        # In the order that JAX gives a dict, which is then the same inside `jit`.
+        self.transforms = {
+            k: as_branch(self, transforms[k]) for k in sorted(transforms)
+        }
+        self.param_labels = as_labels(param_labels)
+
+    def _groups(self, params: PyTree, model: PyTree) -> list[Group]:
+        labels = self.param_labels.of(model)
+        members = {label: set() for label in self.transforms}
+        for path in leaves(params):
+            if labels[path] not in members:
+                raise ValueError(
+                    f"{quoted(path)} has the label {labels[path]!r}, but `transforms` "
+                    f"only has {', '.join(map(repr, members))}."
+                )
+            members[labels[path]].add(path)
+        return [Group(k, self.transforms[k], frozenset(v)) for k, v in members.items()]
+
+    def _pack(self, states: list[Any]) -> PartitionState:
+        return PartitionState(dict(zip(self.transforms, states, strict=True)))
+
+    def _unpack(self, state: PartitionState) -> Sequence[Any]:
+        return [state.inner_states[label] for label in self.transforms]

@@ -1,0 +1,81 @@
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import PyTree
+
+from .._core.bridge import OptimizerLike
+from .._core.masks import AbstractSelector, as_mask, chosen
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import AbstractState
+from .._core.trees import leaves, quoted
+from ._groups import AbstractGrouped, Group, as_branch
+
+
+class RouteState(AbstractState):
+    """The state of `Route`: each route's in order, then the default's.
+
+    A route that freezes, or a missing default, has `None`.
+    """
+
+    inner_states: tuple[Any, ...]
+
+
+class Route(AbstractGrouped[RouteState]):
+    """Send each leaf to the optimizer of the first selector that picks it.
+
+    Args:
+        *routes: Pairs of a selector, or any other mask, and an optimizer. `None` in
+            place of an optimizer freezes the leaves.
+        default: For the other leaves. Without it, any such leaf is an error.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.Route((eqopt.select.matrices, eqopt.SGD(0.5)), default=None)
+        >>> w = [jnp.ones((1, 1)), jnp.ones(1)]
+        >>> print(*opt.step(w, w, opt.init(w))[0])
+        [[0.5]] [1.]
+    """
+
+    selectors: tuple[AbstractSelector, ...] = eqx.field(static=True)
+    optimizers: tuple[AbstractOptimizer[Any] | None, ...]
+    default: AbstractOptimizer[Any] | None
+    has_default: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *routes: tuple[Any, OptimizerLike | None],
+        default: OptimizerLike | None | EllipsisType = ...,
+    ):
+        for route in routes:
+            is_pair = type(route) in (tuple, list) and len(route) == 2
+            if not is_pair or isinstance(route[0], OptimizerLike):
+                raise TypeError(
+                    "Route takes pairs `(selector, optimizer)`, in that order, and "
+                    "`default=optimizer` for the other leaves."
+                )
+        self.selectors = tuple(as_mask(mask) for mask, _ in routes)
+        self.optimizers = tuple(as_branch(self, opt) for _, opt in routes)
+        self.default = None if default is ... else as_branch(self, default)
+        self.has_default = default is not ...
+
+    def _groups(self, params: PyTree, model: PyTree) -> list[Group]:
+        groups, left = [], frozenset(leaves(params))
+        for i, selector in enumerate(self.selectors):
+            paths = left & chosen(selector, model)
+            groups.append(Group(i, self.optimizers[i], paths))
+            left -= paths
+        if left and not self.has_default:
+            path = next(path for path in leaves(params) if path in left)
+            raise ValueError(
+                f"No selector of the Route picks {quoted(path)}. Add one, or pass "
+                "`default=`: an optimizer, or None to freeze such leaves."
+            )
+        return [*groups, Group("default", self.default, left)]
+
+    def _pack(self, states: list[Any]) -> RouteState:
+        return RouteState(tuple(states))
+
+    def _unpack(self, state: RouteState) -> Sequence[Any]:
+        return state.inner_states

@@ -1,0 +1,63 @@
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, PyTree
+
+from .._core.bridge import as_optimizer
+from .._core.call import Call, merge
+from .._core.masks import AbstractSelector, as_mask, chosen
+from .._core.optimizer import AbstractOptimizer
+from .._core.plan import Part
+from .._core.state import AbstractState
+from .._core.trees import only, without
+from .._core.wrapper import AbstractWrapper
+
+
+class MaskedState(AbstractState):
+    """The state of `Masked`, in which the other leaves are `None`."""
+
+    inner_state: Any
+
+
+class Masked(AbstractWrapper[MaskedState]):
+    """Run `inner` on the chosen leaves, and pass the other gradients on unchanged.
+
+    It is meant for a stage of a `Chain`. To keep leaves still, use `Freeze`.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+        mask: A selector, a tree of bools, or a function from the weights to one.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> double = eqopt.Masked(eqopt.Scale(2.0), {"a": True, "b": False})
+        >>> opt = eqopt.Chain(double, eqopt.SGD(0.25))
+        >>> w = {"a": jnp.ones(()), "b": jnp.ones(())}
+        >>> w, _ = opt.step(w, w, opt.init(w))
+        >>> print(w["a"], w["b"])
+        0.5 0.75
+    """
+
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+    mask: AbstractSelector = eqx.field(converter=as_mask, static=True)
+
+    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> MaskedState:
+        part = only(params, chosen(self.mask, model))
+        return MaskedState(self.inner._init(part, model, key))
+
+    def _apply(
+        self, grads: PyTree, state: MaskedState, params: PyTree, call: Call
+    ) -> tuple[PyTree, MaskedState]:
+        paths = chosen(self.mask, call.model)
+        results, inner_state = self.inner._apply(
+            only(grads, paths), state.inner_state, only(params, paths), call
+        )
+        passed = call.emit(without(grads, paths), params)
+        return merge(results, passed), MaskedState(inner_state)
+
+    def _parts(
+        self, state: MaskedState, params: PyTree, model: PyTree
+    ) -> Sequence[Part]:
+        part = only(params, chosen(self.mask, model))
+        return [Part(self.inner, state.inner_state, part)]

@@ -1,0 +1,66 @@
+"""Tests by which `MultiSteps` leaves a gradient out of its window."""
+
+from typing import Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, PyTree
+
+from .._core.state import zero_count
+from .._core.trees import trainable
+from .._typing import checked
+from ..tree._norm import all_finite, norm
+
+
+@runtime_checkable
+class ShouldSkipUpdateFunction(Protocol):
+    """Returns whether to skip `updates`, and a tree of arrays to keep for logging."""
+
+    def __call__(
+        self, updates: PyTree, gradient_step: Array, params: PyTree, /
+    ) -> tuple[ArrayLike, PyTree]: ...
+
+
+@checked
+def skip_not_finite(
+    updates: PyTree, gradient_step: ArrayLike | None, params: PyTree
+) -> tuple[Bool[Array, ""], dict[str, Array]]:
+    """Skip a gradient that holds inf or NaN. It logs how many elements do.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.MultiSteps(
+        ...     eqopt.Adam(1e-3), 8, should_skip_update_fn=eqopt.skip_not_finite
+        ... )
+    """
+
+    def count() -> Array:
+        arrays = jax.tree.leaves(trainable(updates))
+        counts = (jnp.sum(~jnp.isfinite(x), dtype=jnp.int32) for x in arrays)
+        return sum(counts, zero_count())
+
+    should_skip = ~all_finite(updates)
+    found = lax.cond(should_skip, count, zero_count)
+    return should_skip, {"should_skip": should_skip, "num_not_finite": found}
+
+
+@checked
+def skip_large_updates(
+    updates: PyTree,
+    gradient_step: ArrayLike | None,
+    params: PyTree,
+    max_squared_norm: ArrayLike,
+) -> tuple[Bool[Array, ""], dict[str, Array]]:
+    """Skip a gradient unless its squared norm, which it logs, is under a limit.
+
+    Example:
+        >>> import functools, eqopt
+        >>> large = functools.partial(eqopt.skip_large_updates, max_squared_norm=100.0)
+        >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), 8, should_skip_update_fn=large)
+    """
+    size = norm(updates)
+    should_skip = ~(size**2 < max_squared_norm)
+    # Only a gradient that is not finite itself logs a norm that is not.
+    logged = jnp.minimum(size**2, jnp.finfo(size.dtype).max) + 0 * size
+    return should_skip, {"should_skip": should_skip, "norm_squared": logged}
