@@ -1,0 +1,112 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+
+
+class AdamState(AbstractCountedState):
+    """The averages of the gradient, `mu`, and of its square, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class AbstractAdam(AbstractLeafwise[AdamState]):
+    b1: eqx.AbstractVar[Any]
+    b2: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+    eps_root: eqx.AbstractVar[Any]
+    nesterov: eqx.AbstractVar[bool]
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> AdamState:
+        return AdamState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: AdamState, leaf: Leaf
+    ) -> tuple[Array, AdamState]:
+        mu = ema(state.mu, grad, self.b1)
+        nu = ema(state.nu, abs2(grad), self.b2)
+        if self.nesterov:
+            ahead = debias(mu, self.b1, leaf.t + 1)
+            mean = ema(ahead, debias(grad, self.b1, leaf.t), self.b1)
+        else:
+            mean = debias(mu, self.b1, leaf.t)
+        size = sqrt(debias(nu, self.b2, leaf.t) + self.eps_root) + self.eps
+        return divide(mean, size), AdamState(mu, nu)
+
+
+class Adam(AbstractAdam, AbstractRule[AdamState]):
+    r"""Divide the average gradient by its root mean square.
+
+    $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
+    v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2$$
+
+    $$u = \frac{m / (1 - \beta_1^t)}
+    {\sqrt{v / (1 - \beta_2^t) + \epsilon_\text{root}} + \epsilon}$$
+
+    From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.Adam(0.1), jnp.array([1.0, -5.0])
+        >>> print(opt.step(w, w, opt.init(w))[0].round(3))
+        [ 0.9 -4.9]
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+    nesterov: bool = eqx.field(default=False, static=True)
+
+
+class AdamW(AbstractAdam, AbstractRule[AdamState]):
+    r"""`Adam` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
+
+    From Loshchilov and Hutter, *Decoupled Weight Decay Regularization*,
+    arXiv 1711.05101.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.AdamW(1e-3, weight_decay=0.1, mask=eqopt.select.matrices)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+    _: KW_ONLY
+    weight_decay: NonNegative = 1e-4
+    mask: Mask = mask_field()
+    nesterov: bool = eqx.field(default=False, static=True)
+
+
+class ScaleByAdam(AbstractAdam, AbstractScaling[AdamState]):
+    """The direction of `Adam`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> adam = eqopt.Chain(eqopt.ScaleByAdam(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+    _: KW_ONLY
+    nesterov: bool = eqx.field(default=False, static=True)

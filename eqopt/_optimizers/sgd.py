@@ -1,0 +1,83 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Fraction, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.rule import AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+
+
+class TraceState(AbstractCountedState):
+    """`trace` is the momentum, and holds no arrays if there is none."""
+
+    trace: PyTree
+
+
+def traced(
+    grad: Array, state: TraceState, decay: Any, nesterov: bool
+) -> tuple[Array, TraceState]:
+    trace = grad + decay * state.trace
+    return grad + decay * trace if nesterov else trace, TraceState(trace)
+
+
+class SGD(AbstractRule[TraceState]):
+    r"""Gradient descent, with or without momentum.
+
+    $$m \leftarrow g + \mu m, \qquad u = m \text{, or with Nesterov } g + \mu m$$
+
+    From Sutskever et al., *On the importance of initialization and momentum in deep
+    learning*, 2013.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.SGD(0.25, momentum=0.9), jnp.ones(2)
+        >>> print(opt.step(w, w, opt.init(w))[0])
+        [0.75 0.75]
+    """
+
+    learning_rate: NonNegative
+    momentum: Fraction | None = None
+    nesterov: bool = eqx.field(default=False, static=True)
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> TraceState:
+        return TraceState(None if self.momentum is None else jnp.zeros_like(param))
+
+    def direction(
+        self, grad: Array, state: TraceState, leaf: Leaf
+    ) -> tuple[Array, TraceState]:
+        if self.momentum is None:
+            return grad, state
+        return traced(grad, state, self.momentum, self.nesterov)
+
+
+class Trace(AbstractScaling[TraceState]):
+    """The momentum of `SGD`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> sgd = eqopt.Chain(eqopt.Trace(0.9), eqopt.ScaleByLearningRate(0.1))
+    """
+
+    decay: Fraction
+    nesterov: bool = eqx.field(default=False, static=True)
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> TraceState:
+        return TraceState(jnp.zeros_like(param))
+
+    def direction(
+        self, grad: Array, state: TraceState, leaf: Leaf
+    ) -> tuple[Array, TraceState]:
+        return traced(grad, state, self.decay, self.nesterov)

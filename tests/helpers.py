@@ -1,0 +1,66 @@
+"""What many tests share: small problems, training loops and comparisons."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+SHAPES = {"w": (4, 3), "b": (3,)}
+
+
+def f32(x):
+    return jnp.array(x, jnp.float32)
+
+
+def mlp():
+    return eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0))
+
+
+def arrays(tree):
+    return eqx.filter(tree, eqx.is_inexact_array)
+
+
+def random_like(tree, seed):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(
+        lambda x: jnp.asarray(rng.normal(size=x.shape).astype(x.dtype)), arrays(tree)
+    )
+
+
+def problem(steps=20, shapes=SHAPES, dtype=float):
+    """Random weights and a list of random gradients; `float` is float64 under x64."""
+    zeros = {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
+    params, *grads = (random_like(zeros, seed) for seed in range(steps + 1))
+    return params, grads
+
+
+def run(opt, params, grads, state=None, **extra):
+    """Step through a list of gradients. Returns the weights and the state."""
+    state = opt.init(params) if state is None else state
+    for grad in grads:
+        params, state = opt.step(grad, params, state, **extra)
+    return params, state
+
+
+def run_optax(tx, params, grads, **extra):
+    @jax.jit
+    def step(grad, params, state):
+        updates, state = tx.update(grad, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    state = tx.init(params)
+    for grad in grads:
+        params, state = step(grad, params, state)
+    return params, state
+
+
+def assert_close(actual, expected, tol=1e-6):
+    """The leaves agree to `tol`, relative and absolute. A list counts as an array."""
+    if eqx.is_array(actual):
+        actual, expected = [actual], [np.asarray(expected)]
+    actual, expected = (eqx.filter(t, eqx.is_array_like) for t in (actual, expected))
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        x, y = (np.asarray(z).astype(np.complex128) for z in (x, y))
+        np.testing.assert_allclose(x, y, rtol=tol, atol=tol, equal_nan=False)
