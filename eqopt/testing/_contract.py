@@ -1,0 +1,369 @@
+"""The nine points of the contract, a function each."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import pathlib
+import tempfile
+from collections.abc import Collection
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from .._core.bridge import OptaxLike, as_optimizer
+from .._core.optimizer import AbstractOptimizer, within
+from .._core.state import AbstractState
+from .._core.trees import dotted, leaves, quoted, trainable, without
+from .._tools.checkpoint import load, save
+from .._typing import checked
+from ..tree import l2_norm, tree_map_params
+from ._expect import (
+    expect,
+    expect_alike,
+    expect_close,
+    expect_error,
+    expect_finite,
+    is_same,
+    unless_refused,
+    values,
+)
+from ._problem import Loss, advance, batch, error, inputs, randomized, train
+
+Optimizer = AbstractOptimizer[Any]
+STEPS = range(4)
+LATER = range(4, 36)
+# Square, since the eigenvectors of a rank-deficient factor differ between runs.
+DEFAULT = {"matrix": np.zeros((4, 4)), "vector": np.zeros(4)}
+
+
+def _cast(model: PyTree, dtype: Any) -> PyTree:
+    cast = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), trainable(model))
+    return randomized(eqx.combine(cast, model))
+
+
+def _stack(*trees: PyTree) -> PyTree:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+
+
+def _scan(opt: Optimizer, model: PyTree, state: PyTree, losses: Loss) -> PyTree:
+    """The trainable leaves after a step on each of the stacked `losses`."""
+
+    def body(carry: tuple[PyTree, PyTree], loss: Loss) -> tuple[Any, None]:
+        new, state = advance(opt, eqx.combine(carry[0], model), carry[1], loss)
+        return (trainable(new), state), None
+
+    return jax.lax.scan(body, (trainable(model), state), losses)[0][0]
+
+
+def _step_is_update(opt: Optimizer, model: PyTree, grad_dtype: Any = None) -> None:
+    state = opt.init(model)
+    for seed in STEPS:
+        given = inputs(batch(model, seed), model)
+        if grad_dtype is not None:
+            given = given.with_grads(jax.tree.map(grad_dtype, given.grads))
+        updates, other = opt.update(given.grads, state, model, **given.extra)
+        new, new_state = opt.step(given.grads, model, state, **given.extra)
+        expect_finite((new, new_state), "the result of `step`")
+        expect_alike(new, model, "the model")
+        expect_alike(trainable(updates), trainable(model), "an update")
+        expect_alike(new_state, state, "the state")
+        expect_alike(other, state, "the state")
+        old, stepped, changes = values(model), values(new), values(updates)
+        for path, weight in leaves(trainable(model)).items():
+            size = np.maximum(abs(old[path]), abs(stepped[path]))
+            info = jnp.finfo(weight.dtype)
+            ulp = float(info.eps) * np.maximum(size, float(info.tiny))
+            gap = abs(old[path] + changes[path] - stepped[path])
+            expect(
+                (gap <= (ulp if info.bits == 16 else 1e-5 * (1 + size))).all(),
+                f"`step` differs from `update` then apply at {quoted(path)}",
+            )
+        model, state = new, new_state
+
+
+def _transformations(opt: Optimizer, model: PyTree) -> None:
+    """`step` equals `update` then apply, under every JAX transformation"""
+    _step_is_update(opt, model)
+    models = [model, randomized(model, 1)]
+    losses = _stack(*(batch(model, seed) for seed in STEPS))
+
+    def run(weights: PyTree) -> PyTree:
+        whole = eqx.combine(weights, model)
+        return _scan(opt, whole, opt.init(whole), losses)
+
+    expect_close(
+        jax.jit(jax.vmap(run))(_stack(*map(trainable, models))),
+        _stack(*(trainable(train(opt, m, STEPS)[0]) for m in models)),
+        "bare steps and steps under jit, vmap and scan differ",
+    )
+
+
+def _trees(opt: Optimizer, model: PyTree) -> None:
+    """any pytree works"""
+    odd = {
+        "layer": eqx.nn.Linear(3, 2, key=jax.random.key(0)),
+        "function": jax.nn.relu,
+        "scalar": np.zeros((), np.float32),
+        "sizeless": np.zeros((0, 3), np.float32),
+        "indices": jnp.arange(3),
+        "number": 0.5,
+        "holes": [None, {}],
+    }
+    is_default = jax.tree.structure(model) == jax.tree.structure(DEFAULT)
+    for tree in [odd, np.zeros(3, np.float32), {}] if is_default else []:
+        with unless_refused(opt):
+            tree = randomized(tree)
+            new, state = train(opt, tree, STEPS)
+            expect_finite((new, state), "the result")
+            expect_alike(new, tree, "the model")
+            rest = (without(x, leaves(trainable(tree))) for x in (new, tree))
+            expect(is_same(*rest), "a leaf that is not trainable changes")
+
+    with unless_refused(opt):
+        (new, state), path = (
+            train(opt, model, STEPS),
+            next(iter(values(trainable(model)))),
+        )
+        before = values(new)[path]
+        for seed in STEPS:
+            given = inputs(batch(new, seed), new)
+            grads, extra = given.with_grads(without(given.grads, {path}))
+            new, state = opt.step(grads, new, state, **extra)
+        is_still = np.array_equal(values(new)[path], before)
+        expect(is_still, f"{quoted(path)} moves although its gradient is None")
+
+
+def _dtypes(opt: Optimizer, model: PyTree) -> None:
+    """every floating-point dtype works"""
+    for dtype, grad_dtype in (jnp.float16, None), (jnp.bfloat16, jnp.float32):
+        with unless_refused(opt):
+            _step_is_update(opt, _cast(model, dtype), grad_dtype)
+    learns = error(train(opt, model, LATER)[0]) < error(model)
+    for dtype in jnp.bfloat16, jnp.complex64, jnp.float64:
+        wide = jax.enable_x64() if dtype is jnp.float64 else contextlib.nullcontext()
+        with wide, unless_refused(opt):
+            start = _cast(model, dtype)
+            new, state = train(opt, start, LATER)
+            expect_finite((new, state), f"the result in {dtype.dtype}")
+            expect_alike((new, state), (start, opt.init(start)), "the result")
+            # Rounding to bfloat16 may swallow small steps.
+            if learns and dtype is not jnp.bfloat16:
+                expect(error(new) < error(start), f"the loss rises in {dtype.dtype}")
+
+
+def _buffers(opt: Optimizer, model: PyTree) -> None:
+    """the state is stable, can be donated, and one compilation serves all steps"""
+    traces = []
+
+    @eqx.filter_jit(donate="all-except-first")
+    def step(loss: Loss, model: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        traces.append(None)
+        return advance(opt, model, state, loss)
+
+    expected, _ = train(opt, model, STEPS)
+    model = jax.tree.map(lambda x: jnp.copy(x) if eqx.is_array(x) else x, model)
+    state, first = opt.init(model), opt.init(model)
+    for seed in STEPS:
+        seen = {}
+        for path, x in leaves({"params": trainable(model), "state": state}).items():
+            expect(eqx.is_array(x), f"{quoted(path)} is not an array")
+            other = seen.setdefault(x.unsafe_buffer_pointer(), path) if x.size else path
+            expect(other == path, f"{quoted(path)} shares {quoted(other)}'s buffer")
+        model, state = step(batch(model, seed), model, state)
+        expect_alike(state, first, "the state")
+    expect(len(traces) == 1, f"{len(STEPS)} steps compile {len(traces)} times")
+    expect_close(model, expected, "bare steps and donated ones differ")
+
+
+def _extremes(opt: Optimizer, model: PyTree) -> None:
+    """zero, tiny and huge gradients leave everything finite and still learning"""
+    plain, _ = train(opt, model, LATER)
+    huge = inputs(batch(model, 0), model).grads
+    clipped = 1 / float(l2_norm(huge))  # any scale, behind a clip to a norm of 1
+    for scale, seeds in (0, STEPS), (1e-30, STEPS), (1e30, [0]), (clipped, [0]):
+        what = f"after a gradient of {scale:.0e}"
+        for before in [], STEPS:
+            new, state = train(opt, model, before)
+            middle, state = train(opt, new, seeds, state, scale)
+            expect_finite((middle, state), f"{what}, the result")
+            new, state = train(opt, middle, STEPS if scale == 1e30 else LATER, state)
+            expect_finite((new, state), f"some steps {what}, the result")
+            if scale != 1e30 and not before:
+                expect(
+                    is_same(plain, model) or not is_same(new, middle),
+                    f"{what}, it stops",
+                )
+                learns = error(new) < error(middle) or error(plain) >= error(model)
+                expect(learns, f"{what}, the loss no longer falls")
+
+
+def _hypergradients(opt: Optimizer, model: PyTree) -> None:
+    """gradients with respect to hyperparameters are finite"""
+    numbers, rest = eqx.partition(
+        opt, lambda x: isinstance(x, float) or eqx.is_inexact_array(x)
+    )
+    losses = _stack(*(batch(model, seed, min(seed, 1)) for seed in STEPS))
+
+    def final(numbers: PyTree) -> Array:
+        opt = eqx.combine(numbers, rest)
+        weights = _scan(opt, model, opt.init(model), losses)
+        return batch(model, 0)(eqx.combine(weights, model))
+
+    if jax.tree.leaves(numbers):
+        with unless_refused(opt):
+            expect_finite(jax.jit(jax.grad(final))(numbers), "the hypergradient")
+
+
+def _checkpoints(opt: Optimizer, model: PyTree) -> None:
+    """a saved and restored run continues bit for bit"""
+    middle, state = train(opt, model, range(3))
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "run.safetensors")
+        save(path, (middle, state))
+        restored, restored_state = load(path, (model, opt.init(model)))
+    unbroken = train(opt, middle, STEPS, state)
+    resumed = train(opt, restored, STEPS, restored_state)
+    expect_close(resumed, unbroken, "the resumed and the unbroken run differ", tol=0)
+
+
+def _sharded(model: PyTree, mesh: jax.sharding.Mesh) -> PyTree:
+    def place(x: Array) -> Array:
+        pairs = zip(x.shape, mesh.shape.items(), strict=False)
+        spec = (name if size % n == 0 else None for size, (name, n) in pairs)
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return eqx.combine(jax.tree.map(place, trainable(model)), model)
+
+
+def _sharding(opt: Optimizer, model: PyTree) -> None:
+    """state lies where its weight does, and a sharded run equals a plain one"""
+    if jax.local_device_count() < 2:
+        return
+    expected, _ = train(opt, model, STEPS)
+    n = min(jax.local_device_count() // 2, 2)
+
+    def expect_placed(x: Array, weight: Array) -> None:
+        same = x.shape != weight.shape or x.sharding.is_equivalent_to(
+            weight.sharding, x.ndim
+        )
+        expect(same, f"on {kind.name} axes, {weight.sharding} becomes {x.sharding}")
+
+    for kind, shape in (AxisType.Auto, (2 * n,)), (AxisType.Explicit, (2, n)):
+        devices = jax.local_devices()[: math.prod(shape)]
+        mesh = jax.make_mesh(
+            shape, ("x", "y")[: len(shape)], (kind,) * len(shape), devices=devices
+        )
+        start = _sharded(model, mesh)
+        is_explicit = kind is AxisType.Explicit
+        with jax.set_mesh(mesh) if is_explicit else contextlib.nullcontext():
+            states = [opt.init(start), eqx.filter_jit(opt.init)(start)]
+            new, state = start, states[0]
+            for seed in STEPS:
+                loss = _sharded(batch(model, seed), mesh)
+                new, state = advance(opt, new, state, loss)
+            jax.tree.map(expect_placed, trainable(new), trainable(start))
+            for each in *states, state:
+                tree_map_params(opt, expect_placed, each, trainable(start))
+        expect_close(new, expected, f"on {kind.name} axes, the run differs")
+
+
+class _OtherState(AbstractState):
+    mu: PyTree
+
+
+def _mistakes(opt: Optimizer, model: PyTree) -> None:
+    """a wrong call fails at once, and says where"""
+    grads, extra = inputs(batch(model, 0), model)
+    state, weights = opt.init(model), trainable(model)
+    step = functools.partial(opt.step, **extra)
+    path = next(iter(leaves(weights)))
+    bent = jax.tree.map(lambda g: g[..., None], grads)
+    wrong = {
+        "a gradient's wrong shape": (dotted(path), (bent, model, state)),
+        "a gradient's wrong structure": ("grads", ([grads, grads], model, state)),
+        "another optimizer's state": ("state", (grads, model, _OtherState(weights))),
+        "a missing model": ("params", (grads, None, state)),
+        "the order of `update` in `step`": ("params", (grads, state, model)),
+    }
+    for what, (word, arguments) in wrong.items():
+        expect_error(functools.partial(step, *arguments), word, what)
+
+    try:
+        updates, _ = opt.update(grads, state, **extra)
+    except ValueError as problem:
+        expect("params" in str(problem), "the error for no `params` does not name it")
+    else:
+        expected, _ = opt.update(grads, state, model, **extra)
+        expect_close(updates, expected, "updates with and without `params` differ")
+
+    for stage in within(opt):
+        for name, value in {"learning_rate": -0.1, "b1": 1.5, "b2": 1.5}.items():
+            if name in {field.name for field in dataclasses.fields(stage)}:
+                rebuild = functools.partial(dataclasses.replace, stage, **{name: value})
+                what = f"`{name}={value}`, for want of a range like `eqopt.Decay`,"
+                expect_error(rebuild, name, what)
+
+
+@checked
+def check_optimizer(
+    opt: AbstractOptimizer | OptaxLike,
+    *,
+    params: PyTree = None,
+    points: Collection[int] = range(1, 10),
+) -> None:
+    """Check that `opt` keeps eqopt's contract, and raise an `AssertionError` if not.
+
+    1. `step` equals `update` then apply: bare, and under `jit`, `scan` and `vmap`.
+    2. Any pytree works, and a leaf whose gradient is `None` stays still.
+    3. float16, bfloat16, float64, complex, and float32 gradients for 16-bit weights.
+    4. The state keeps its structure and dtypes, can be donated, and compiles once.
+    5. Zero, tiny and huge gradients leave all finite, and later steps still learn.
+    6. Gradients with respect to hyperparameters are finite, also at a zero gradient.
+    7. A saved and restored run continues bit for bit.
+    8. State has its weight's sharding, and a sharded run equals a plain one. This needs
+       several devices: on a CPU, set `jax_num_cpu_devices` to 4 before using JAX.
+    9. A wrong call fails at once, and names the leaf or the argument.
+
+    Under points 2, 3 and 6 an optimizer may refuse an input that it cannot handle, with
+    a `ValueError` or `TypeError` that has its class's name in the message.
+
+    Args:
+        opt: An optimizer or an Optax transformation.
+        params: A small model to check on, if `opt` has masks that fit only that one.
+            Its weights are replaced by random float32 ones.
+        points: The points to check.
+
+    Example:
+        >>> import eqopt
+        >>> eqopt.testing.check_optimizer(eqopt.SGD(0.1), points=[1, 9])
+    """
+    optimizer = as_optimizer(opt)
+    model = _cast(DEFAULT if params is None else params, jnp.float32)
+    checks = [
+        _transformations,
+        _trees,
+        _dtypes,
+        _buffers,
+        _extremes,
+        _hypergradients,
+        _checkpoints,
+        _sharding,
+        _mistakes,
+    ]
+    if not set(points) <= set(range(1, len(checks) + 1)):
+        raise ValueError(f"`points` must be numbers from 1 to 9, but got {points}.")
+    for point in points:
+        check = checks[point - 1]
+        try:
+            check(optimizer, model)
+        except Exception as problem:
+            raise AssertionError(
+                f"{type(opt).__name__} breaks point {point} of the contract "
+                f"({check.__doc__}): {problem}"
+            ) from problem
