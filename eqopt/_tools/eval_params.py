@@ -1,0 +1,71 @@
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from .._core.arrays import like
+from .._core.bridge import OptaxLike, as_optimizer
+from .._core.checks import check_state
+from .._core.optimizer import AbstractOptimizer, within
+from .._core.plan import Part
+from .._core.trees import each, trainable
+from .._typing import checked
+from .._wrappers._evaluated import AbstractEvaluated
+from .._wrappers.flatten import Flatten, ravel
+
+Model = TypeVar("Model")
+
+
+def _averages(optimizer: AbstractOptimizer | None) -> bool:
+    return any(isinstance(x, AbstractEvaluated) for x in within(optimizer))
+
+
+def _evaluated(part: Part, model: PyTree) -> PyTree:
+    """The weights to evaluate, with holes where they are the model's own."""
+    optimizer, state, params, _ = part
+    found = [jax.tree.map(lambda _: None, params)]
+    if isinstance(optimizer, Flatten) and _averages(optimizer):
+        vector, unravel = ravel(params)
+        inner = _evaluated(Part(optimizer.inner, state, vector), vector)
+        return found[0] if inner is None else unravel(inner)
+    if isinstance(optimizer, AbstractEvaluated):
+        found.append(optimizer._evaluated(state, params))
+    if optimizer is not None:
+        parts = optimizer._parts(state, params, model)
+        found += [_evaluated(p, model) for p in parts if _averages(p.optimizer)]
+    return eqx.combine(*found)  # the first that has a leaf gives it
+
+
+@eqx.filter_jit
+def _copies(optimizer: AbstractOptimizer, state: PyTree, model: PyTree) -> PyTree:
+    check_state(state, eqx.filter_eval_shape(optimizer.init, model))
+    params = trainable(model)
+    found = _evaluated(Part(optimizer, state, params), model)
+    return each(lambda x, weight: jnp.copy(like(x, weight)), found, params)
+
+
+@checked
+def eval_params(
+    opt: AbstractOptimizer | OptaxLike, state: PyTree, model: Model
+) -> Model:
+    """The model with the weights to evaluate and export.
+
+    Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
+    under `Lookahead`, and the unperturbed ones under `SAM`, wherever in `opt` these
+    are. If several hold a leaf, the outermost decides.
+
+    Such leaves have the model's dtypes and buffers of their own, so they outlive the
+    donation of `state`. Any other leaf is `model`'s own array.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> average = eqopt.EMA(eqopt.SGD(1.0), 0.5, debias=False)
+        >>> opt, w = eqopt.Chain(eqopt.Clip(1.0), average), jnp.zeros(())
+        >>> w, state = opt.step(jnp.array(9.0), w, opt.init(w))
+        >>> print(w, eqopt.eval_params(opt, state, w))
+        -1.0 -0.5
+    """
+    found = _copies(as_optimizer(opt), state, model)
+    return eqx.combine(found, model) if jax.tree.leaves(found) else model

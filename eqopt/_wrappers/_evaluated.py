@@ -1,0 +1,45 @@
+"""What wrappers share that keep a second set of weights."""
+
+import abc
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from .._core.arrays import like
+from .._core.optimizer import AbstractOptimizer
+from .._core.plan import Part, is_frozen, journeys
+from .._core.trees import leaves, without
+from .._core.wrapper import AbstractWrapper
+
+State = TypeVar("State")
+
+
+class AbstractEvaluated(AbstractWrapper[State]):
+    """A wrapper under which the weights to evaluate are not the ones in the model."""
+
+    _owns_weights: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def _evaluated(self, state: State, params: PyTree) -> PyTree:
+        """The weights to evaluate, with holes where they are the model's."""
+
+
+def moving(
+    inner: AbstractOptimizer[Any], state: Any, params: PyTree, model: PyTree
+) -> PyTree:
+    """`params` without the leaves that `inner` freezes, which need no second copy."""
+    met = journeys(Part(inner, state, params), model)
+    return without(params, {path for path in met if is_frozen(met[path])})
+
+
+def restarted(
+    optimizer: AbstractOptimizer[Any], state: Any, params: PyTree, model: PyTree
+) -> Any:
+    """A fresh state that can take the place of `state`, also after a `migrate`."""
+    fresh = leaves(optimizer._init(params, model, None))
+    return jax.tree.map_with_path(
+        lambda path, x: like(fresh[path] if path in fresh else jnp.zeros_like(x), x),
+        state,
+    )
