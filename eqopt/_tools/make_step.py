@@ -12,6 +12,8 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part, is_read, journeys
 from .._core.trees import only, trainable, without
 from .._typing import checked
+from .._wrappers.loss_scale import unscaled
+from .loss_scale import find_scale
 
 Model = TypeVar("Model")
 State = TypeVar("State")
@@ -59,14 +61,17 @@ def _train(
     check_state(state, eqx.filter_eval_shape(opt.init, model))
     met = journeys(Part(opt, state, trainable(model)), model)
     paths = {path for path, journey in met.items() if is_read(journey)}
+    scale = find_scale(opt, state)
 
-    def loss(part: PyTree) -> tuple[Array, Any]:
-        return objective.with_aux(eqx.combine(part, without(model, paths)))
+    def loss(part: PyTree) -> tuple[Array, tuple[Array, Any]]:
+        value, aux = objective.with_aux(eqx.combine(part, without(model, paths)))
+        return value if scale is None else value * scale, (value, aux)
 
-    (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(only(model, paths))
+    grads, (value, aux) = jax.grad(loss, has_aux=True)(only(model, paths))
     grads = jax.tree.map(jnp.conj, grads)
+    grad = grads if scale is None else unscaled(grads, scale)
     model, state = opt.step(
-        grads, model, state, value=value, grad=grads, value_fn=objective
+        grads, model, state, value=value, grad=grad, value_fn=objective
     )
     return model, state, (value, aux) if objective.has_aux else value
 
@@ -82,7 +87,8 @@ def make_step(
 
     The step donates `model` and `state`, so use only the ones that it returns. It does
     not differentiate frozen leaves, conjugates complex gradients, and passes `value`,
-    `grad` and `value_fn` to the stages that want them.
+    `grad` and `value_fn` to the stages that want them. With a `LossScale` it
+    differentiates the scaled loss, but those three and the loss it returns are unscaled.
 
     Args:
         loss: `loss(model, *args, **kwargs)`, which gets the step's other arguments.

@@ -5,17 +5,20 @@ from typing import Annotated, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from .._core.arrays import like, widen, zeros_like
+from .._core.arrays import like, widen, working_dtype, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import POSITIVE, Schedule
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
-from .._core.trees import each
+from .._core.trees import dotted, each, is_none
 from .._core.wrapper import AbstractWrapper
+from ._codec import Stored, is_compressed, load, store
+from ._rounding import fold
 from ._when import as_predicate, when
 
 
@@ -107,27 +110,38 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         n, k = state.mini_step, self.every_k_schedule
         k = k(state.gradient_step) if callable(k) else k
 
-        def add(grad: Array, acc: Array) -> Array:
-            grad = widen(grad)
+        def add(
+            path: KeyPath, grad: Array | None, old: Stored, weight: Array
+        ) -> Stored:
+            if grad is None:
+                return old
+            grad, acc = widen(grad), load(old, working_dtype(weight))
             share = 1 / (n + 1).astype(acc.real.dtype)
             new = acc + (grad - acc) * share if self.use_grad_mean else acc + grad
             # Selecting, not scaling by zero, so that a NaN does not outlive its window.
-            return like(jnp.where(n == 0, grad, new), acc)
+            new = like(jnp.where(n == 0, grad, new), acc)
+            if not is_compressed(old):
+                return new
+            return store(new, old, fold(state.gradient_step, n, dotted(path)))
 
-        window = each(add, grads, state.acc_grads)
-        is_last = n + 1 >= k
-        results, inner_state = when(
-            is_last,
-            lambda: self.inner._apply(window, state.inner_opt_state, params, call),
-            state.inner_opt_state,
-            params,
-            call,
+        acc_grads = jax.tree.map_with_path(
+            add, grads, state.acc_grads, params, is_leaf=is_none
         )
+
+        def take() -> tuple[PyTree, Any]:
+            # Loaded in the branch, or a compressed window would be copied as float32.
+            window = each(
+                lambda _, acc, w: load(acc, working_dtype(w)), grads, acc_grads, params
+            )
+            return self.inner._apply(window, state.inner_opt_state, params, call)
+
+        is_last = n + 1 >= k
+        results, inner_state = when(is_last, take, state.inner_opt_state, params, call)
         return results, MultiStepsState(
             jnp.where(is_last, 0, n + 1),
             jnp.where(is_last, increment(state.gradient_step), state.gradient_step),
             inner_state,
-            eqx.combine(window, state.acc_grads),
+            acc_grads,
             state.skip_state,
         )
 

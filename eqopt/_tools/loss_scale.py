@@ -1,0 +1,69 @@
+"""Finding the scale of a loss, and checking that nothing else sees scaled gradients."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.bridge import OptaxLike, as_optimizer
+from .._core.optimizer import AbstractOptimizer
+from .._core.plan import Part, Visit, walk
+from .._typing import checked
+from .._wrappers.apply_if_finite import ApplyIfFinite
+from .._wrappers.conditional import ConditionallyTransform
+from .._wrappers.loss_scale import LossScale
+from .._wrappers.masked import Masked
+from .._wrappers.multi_steps import MultiSteps
+
+
+def _fault(visit: Visit) -> str | None:
+    """What goes wrong if this part is outside the `LossScale`."""
+    opt = visit.optimizer
+    skips = isinstance(opt, MultiSteps) and opt.should_skip_update_fn is not None
+    if skips or isinstance(opt, ApplyIfFinite):
+        return "hide overflows from it, so that the scale would never fall"
+    reads = visit.is_stage or isinstance(opt, Masked | ConditionallyTransform)
+    if reads and opt is not None:
+        return "meet scaled gradients or skipped steps without knowing"
+    return None
+
+
+def find_scale(opt: AbstractOptimizer[Any], state: PyTree) -> Float[Array, ""] | None:
+    """The scale of the `LossScale` in `opt`, if there is one."""
+    visits = list(walk(Part(opt, state, None), None))
+    found = [i for i, v in enumerate(visits) if isinstance(v.optimizer, LossScale)]
+    if not found:
+        return None
+    if len(found) > 1:
+        raise ValueError(
+            f"A loss has one scale, but this optimizer has {len(found)} LossScales. Put"
+            " one around the whole optimizer."
+        )
+    start, scaler = found[0], visits[found[0]]
+    inside = list(walk(Part(scaler.optimizer, scaler.state, None), None))
+    for visit in visits[:start] + visits[start + len(inside) :]:
+        if fault := _fault(visit):
+            raise ValueError(
+                f"{type(visit.optimizer).__name__} is outside the LossScale, and would "
+                f"{fault}. Put LossScale around the whole optimizer."
+            )
+    return scaler.state.scale
+
+
+@checked
+def loss_scale(opt: AbstractOptimizer | OptaxLike, state: PyTree) -> Float[Array, ""]:
+    """What to multiply the loss by before differentiating it for `opt`.
+
+    That is the scale of its `LossScale`, at any depth, or 1 if it has none.
+
+    Raises:
+        ValueError: If there are several, or if a stage that reads gradients is outside.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.MultiSteps(eqopt.LossScale(eqopt.Adam(1e-3)), 8)
+        >>> print(eqopt.loss_scale(opt, opt.init(jnp.ones(2, jnp.float16))))
+        32768.0
+    """
+    scale = find_scale(as_optimizer(opt), state)
+    return jnp.ones((), jnp.float32) if scale is None else scale

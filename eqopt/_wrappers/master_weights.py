@@ -1,0 +1,59 @@
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, PyTree
+
+from .._core.arrays import like, widen
+from .._core.bridge import as_optimizer
+from .._core.optimizer import AbstractOptimizer
+from .._core.trees import each
+from ._writes import AbstractCarefulWrite, AbstractWriteState
+
+
+class MasterWeightsState(AbstractWriteState):
+    """The state of `MasterWeights`. `master` has the 16-bit weights in float32."""
+
+    master: PyTree
+    inner_state: Any
+
+
+class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
+    r"""Train a float32 copy of each 16-bit weight, and give the model its cast.
+
+    $$x \leftarrow x + d, \qquad w \leftarrow \operatorname{round}(x)$$
+
+    On the same gradients $x$ equals float32 training. It costs four bytes a weight. An
+    edit to the model's weights after `init` is overwritten by the next step. From
+    Micikevicius et al., *Mixed Precision Training*, arXiv 1710.03740.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.MasterWeights(eqopt.SGD(1e-3)), jnp.ones(1, jnp.bfloat16)
+        >>> w, state = opt.step(w, w, opt.init(w))
+        >>> print(w, state.master)
+        [1] [0.999]
+    """
+
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+
+    def _start(
+        self, weights: PyTree, key: Array | None, inner_state: Any
+    ) -> MasterWeightsState:
+        return MasterWeightsState(jax.tree.map(widen, weights), inner_state)
+
+    def _read(self, weights: PyTree, state: MasterWeightsState) -> PyTree:
+        return each(lambda _, master: master, weights, state.master)
+
+    def _write(
+        self,
+        values: PyTree,
+        weights: PyTree,
+        state: MasterWeightsState,
+        inner_state: Any,
+    ) -> tuple[PyTree, MasterWeightsState]:
+        master = eqx.combine(each(like, values, state.master), state.master)
+        return values, MasterWeightsState(master, inner_state)

@@ -1,0 +1,75 @@
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.tree_util import KeyPath
+from jaxtyping import Array, Int, PyTree, UInt32
+
+from .._core.arrays import widen
+from .._core.bridge import as_optimizer
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import increment, zero_count
+from .._core.trees import dotted, leaves
+from ._rounding import fold, key_data, round_randomly
+from ._writes import AbstractCarefulWrite, AbstractWriteState
+
+
+class StochasticRoundingState(AbstractWriteState):
+    """The state of `StochasticRounding`, whose bits come from `count` and `key`."""
+
+    count: Int[Array, ""]
+    key: UInt32[Array, "2"]
+    inner_state: Any
+
+
+class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
+    r"""Round 16-bit weights up or down at random, so that steps count on average.
+
+    With $a \le w + d \le b$ the representable values beside the stepped weight,
+
+    $$w \leftarrow b \text{ with probability } \frac{w + d - a}{b - a},
+    \text{ and otherwise } a.$$
+
+    It keeps nothing for each weight. The bits are a hash of the key, the step, the
+    leaf's path and the element's index, so replicas agree and a resumed run repeats.
+    From Zamirai et al., *Revisiting BFloat16 Training*, arXiv 2010.06192.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+        seed: Used unless `init` is given a `key`.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.StochasticRounding(eqopt.SGD(1e-3))
+        >>> w = jnp.ones(10_000, jnp.bfloat16)
+        >>> w, _ = opt.step(w, w, opt.init(w))
+        >>> print(f"{w.mean(dtype=jnp.float32):.3f}")
+        0.999
+    """
+
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+    seed: int = eqx.field(default=0, static=True)
+
+    def _start(
+        self, weights: PyTree, key: Array | None, inner_state: Any
+    ) -> StochasticRoundingState:
+        key = key_data(key, self.seed)
+        return StochasticRoundingState(zero_count(), key, inner_state)
+
+    def _read(self, weights: PyTree, state: StochasticRoundingState) -> PyTree:
+        return jax.tree.map(widen, weights)
+
+    def _write(
+        self,
+        values: PyTree,
+        weights: PyTree,
+        state: StochasticRoundingState,
+        inner_state: Any,
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        salt, old = fold(*state.key, state.count, "weights"), leaves(weights)
+
+        def write(path: KeyPath, x: Array) -> Array:
+            return round_randomly(x, old[path].dtype, fold(salt, dotted(path)))
+
+        state = StochasticRoundingState(increment(state.count), state.key, inner_state)
+        return jax.tree.map_with_path(write, values), state
