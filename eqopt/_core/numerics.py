@@ -44,12 +44,12 @@ def debias(average: Array, decay: Any, t: Array) -> Array:
     return average * (1 / weight)  # one division for the leaf, not one per element
 
 
-def bounded(x: Array) -> Array:
-    """Clamp `x` to where its square is finite: about 1e18 in float32.
+def bounded(x: Array, power: int = 2) -> Array:
+    """Clamp `x` to where `x**power` is finite: about 1e18 for a square in float32.
 
     An infinite value becomes NaN, so that it does not pass for a large one.
     """
     if jnp.iscomplexobj(x):
-        return lax.complex(bounded(x.real), bounded(x.imag))
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 4)
+        return lax.complex(bounded(x.real, power), bounded(x.imag, power))
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // power - 4)
     return jnp.clip(x, -limit, limit) + 0 * x

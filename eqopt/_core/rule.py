@@ -47,7 +47,8 @@ class Leaf:
 
 
 def _slots(cls: type[AbstractCountedState]) -> list[str]:
-    return [f.name for f in dataclasses.fields(cls) if f.name not in ("count", "start")]
+    names = (f.name for f in dataclasses.fields(cls) if not f.metadata.get("shared"))
+    return [name for name in names if name not in ("count", "start")]
 
 
 def scatter(state: Counted, structure: Any) -> list[Counted]:

@@ -34,6 +34,9 @@ class CountState(AbstractCountedState):
 SUMMARY = {"like_params": False}
 """Field metadata for a tree whose arrays do not have their weights' shapes."""
 
+SHARED = {"shared": True}
+"""Field metadata for what belongs to the whole stage, and is not laid out by leaf."""
+
 
 def zero_count() -> Int[Array, ""]:
     return jnp.zeros((), jnp.int32)
