@@ -2,23 +2,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._core.arrays import widen, working_dtype
 from .._core.bridge import as_optimizer
-from .._core.call import Call
+from .._core.call import Call, Step, Want
+from .._core.fields import is_zero
 from .._core.numerics import divide
 from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
 from .._core.plan import Part
+from .._core.rule import AbstractRule
+from .._core.trees import each
 from .._core.wrapper import check_single_stream
 from ..tree._norm import norm
-from .chain import Chain
-from .merge import Merge
 from .parallel import Parallel
-from .reorder import Reorder
 
 
-def _rescale(direction: Array, magnitude: Array) -> Array:
-    return divide(direction, norm(direction)) * norm(magnitude)
+def _factored(result: Array | Step, weight: Array) -> tuple[Any, Array]:
+    """An update as a number times an array, so that no product is stored for a norm."""
+    if not isinstance(result, Step):
+        return 1.0, widen(result)
+    if is_zero(result.weight_decay):
+        return -result.learning_rate, result.direction
+    return 1.0, result.update(weight)
+
+
+def _rescale(weight: Array, direction: Any, magnitude: Any) -> Array | None:
+    if direction is None or magnitude is None:
+        return None
+    (a, d), (b, m) = _factored(direction, weight), _factored(magnitude, weight)
+    factor = jnp.sign(a) * abs(b) * divide(norm(m), norm(d))
+    return (d * factor).astype(working_dtype(weight))
 
 
 class Graft(AbstractSingleStream[tuple[Any, Any]]):
@@ -45,22 +60,28 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
     def __check_init__(self) -> None:
         check_single_stream(self, self.direction)
         check_single_stream(self, self.magnitude)
-        self._streams()
+        self._both()
 
-    def _streams(self) -> Chain:
-        both = Parallel(self.direction, self.magnitude)
-        return Chain(Reorder((0, 0)), both, Merge(_rescale))
+    def _both(self) -> Parallel:
+        return Parallel(self.direction, self.magnitude)
 
     def _init(
         self, params: PyTree, model: PyTree, key: Array | None
     ) -> tuple[Any, Any]:
-        return self._streams()._init(params, model, key)[1]
+        return self._both()._init((params, params), model, key)
 
     def _apply(
         self, grads: PyTree, state: tuple[Any, Any], params: PyTree, call: Call
     ) -> tuple[PyTree, tuple[Any, Any]]:
-        results, states = self._streams()._apply(grads, ((), state, ()), params, call)
-        return results, states[1]
+        both = self._both()
+        are_rules = all(isinstance(opt, AbstractRule) for opt in both.branches)
+        streams, state = both._apply(
+            (grads, grads),
+            state,
+            (params, params),
+            call.wanting(Want.STEPS if are_rules else Want.UPDATES),
+        )
+        return call.emit(each(_rescale, params, *streams), params), state
 
     def _parts(
         self, state: tuple[Any, Any], params: PyTree, model: PyTree

@@ -1,7 +1,7 @@
 """The norm of a tree, at one pass over memory and without overflow."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import equinox as eqx
 import jax
@@ -25,12 +25,12 @@ def _real_arrays(tree: PyTree) -> list[Array]:
     return arrays
 
 
-def _squares(arrays: Sequence[Array], scale: Array | None = None) -> Array:
-    def square(x: Array) -> Array:
-        x = _wide(x) if scale is None else _wide(x) * scale
-        return jnp.sum(x * x)
+def _squares(x: Array) -> Array:
+    return jnp.sum(x * x)
 
-    return functools.reduce(jnp.add, map(square, arrays), jnp.zeros((), jnp.float32))
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, terms, jnp.zeros((), jnp.float32))
 
 
 def _scaled_squares(arrays: Sequence[Array]) -> tuple[Array, Array]:
@@ -38,13 +38,21 @@ def _scaled_squares(arrays: Sequence[Array]) -> tuple[Array, Array]:
 
     Nearly always that is 1. Only a sum at either end of the range costs a second pass.
     """
-    total = _squares(arrays)
+    sums = [_squares(_wide(x)) for x in arrays]
+    total = _total(sums)
     narrowest = min((jnp.finfo(_wide(x).dtype).maxexp for x in arrays), default=128)
     shift = jnp.asarray(2.0 ** (narrowest * 5 // 8), total.dtype)
     is_small = total < 2.0 ** (-narrowest // 2)
     is_fine = ~is_small & jnp.isfinite(total)
     scale = jnp.where(is_fine, 1, jnp.where(is_small, shift, 1 / shift))
-    return lax.cond(is_fine, lambda: total, lambda: _squares(arrays, scale)), scale
+
+    def again() -> Array:
+        # XLA would fill an array with a factor that leaves share, so each gets its own.
+        factors = (jnp.where(jnp.isnan(s), s, scale) for s in sums)
+        pairs = zip(arrays, factors, strict=True)
+        return _total(_squares(_wide(x) * factor) for x, factor in pairs)
+
+    return lax.cond(is_fine, lambda: total, again), scale
 
 
 @jax.custom_jvp
