@@ -187,10 +187,12 @@ Mask: TypeAlias = Any
 """A selector, a tree of bools, a function from the weights to one, or `None`."""
 
 
-def mask_field() -> Any:
+def mask_field(default: Mask = None) -> Any:
     """The field of a stage's optional `mask`."""
     return eqx.field(
-        default=None, static=True, converter=lambda x: x if x is None else as_mask(x)
+        default=default,
+        static=True,
+        converter=lambda x: x if x is None else as_mask(x),
     )
 
 
