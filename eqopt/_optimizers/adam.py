@@ -7,9 +7,10 @@ from jaxtyping import Array, PyTree
 
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.numerics import abs2, debias, ema
 from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
+from ._formulas import corrected, normalized
 
 
 class AdamState(AbstractCountedState):
@@ -17,6 +18,23 @@ class AdamState(AbstractCountedState):
 
     mu: PyTree
     nu: PyTree
+
+
+def adam(
+    grad: Array,
+    state: Any,
+    t: Array,
+    b1: Any,
+    b2: Any,
+    eps: Any,
+    eps_root: Any = 0.0,
+    nesterov: bool = False,
+) -> tuple[Array, Array, Array]:
+    """Adam's direction and the next `mu` and `nu`, for any state that has those two."""
+    mu = ema(state.mu, grad, b1)
+    nu = ema(state.nu, abs2(grad), b2)
+    mean = corrected(mu, grad, b1, t, nesterov)
+    return normalized(mean, debias(nu, b2, t), eps, eps_root), mu, nu
 
 
 class AbstractAdam(AbstractLeafwise[AdamState]):
@@ -34,15 +52,17 @@ class AbstractAdam(AbstractLeafwise[AdamState]):
     def direction(
         self, grad: Array, state: AdamState, leaf: Leaf
     ) -> tuple[Array, AdamState]:
-        mu = ema(state.mu, grad, self.b1)
-        nu = ema(state.nu, abs2(grad), self.b2)
-        if self.nesterov:
-            ahead = debias(mu, self.b1, leaf.t + 1)
-            mean = ema(ahead, debias(grad, self.b1, leaf.t), self.b1)
-        else:
-            mean = debias(mu, self.b1, leaf.t)
-        size = sqrt(debias(nu, self.b2, leaf.t) + self.eps_root) + self.eps
-        return divide(mean, size), AdamState(mu, nu)
+        u, mu, nu = adam(
+            grad,
+            state,
+            leaf.t,
+            self.b1,
+            self.b2,
+            self.eps,
+            self.eps_root,
+            self.nesterov,
+        )
+        return u, AdamState(mu, nu)
 
 
 class Adam(AbstractAdam, AbstractRule[AdamState]):

@@ -1,0 +1,65 @@
+"""Pieces that several per-leaf rules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.numerics import debias, divide, ema, sqrt
+from .._core.rule import Leaf
+
+
+def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Array:
+    """The average gradient without its bias; with `nesterov`, one step ahead."""
+    if nesterov:
+        return ema(debias(mu, b1, t + 1), debias(grad, b1, t), b1)
+    return debias(mu, b1, t)
+
+
+def normalized(x: Array, square: Array, eps: Any, eps_root: Any = 0.0) -> Array:
+    """`x / (sqrt(square + eps_root) + eps)`, and zero where that divides by zero."""
+    return divide(x, sqrt(square + eps_root) + eps)
+
+
+@jax.custom_jvp
+def rsqrt(x: Array) -> Array:
+    """`1 / sqrt(x)`, and zero at zero."""
+    return jnp.where(x == 0, 0, lax.rsqrt(x))
+
+
+@rsqrt.defjvp
+def _rsqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = rsqrt(*primals)
+    return y, -0.5 * tangents[0] * y * y * y  # `y**3` on its own may overflow
+
+
+def saturated(total: Array) -> Array:
+    """A running sum of positive terms, held just short of overflow."""
+    return jnp.minimum(total, jnp.finfo(total.dtype).max / 4)
+
+
+def componentwise(fn: Callable[..., Any], x: Array, *rest: PyTree) -> Any:
+    """`fn(x, *rest)`, taking a complex number as two real ones."""
+    if not jnp.iscomplexobj(x):
+        return fn(x, *rest)
+    parts = (fn(*jax.tree.map(part, (x, *rest))) for part in (jnp.real, jnp.imag))
+    return jax.tree.map(lax.complex, *parts)
+
+
+def coupled(x: Array, leaf: Leaf) -> Array:
+    """`x` plus the leaf's decay, for a rule that takes the decay as a gradient."""
+    return x if leaf.weight_decay is None else x + leaf.weight_decay * leaf.param
+
+
+def as_step(update: Array, learning_rate: Any, shrink: Any = None) -> Step:
+    """The step that adds `update - shrink * w`, where `update` already has the rate.
+
+    Wrappers such as `ScheduleFree` need the rate apart, so it is divided out again. It
+    has a floor, because momentum goes on moving the weights at a rate of zero.
+    """
+    rate = jnp.maximum(jnp.asarray(learning_rate, update.real.dtype), 2.0**-32)
+    return Step(update * (-1 / rate), rate, None if shrink is None else shrink / rate)

@@ -1,0 +1,58 @@
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, Fraction, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, ema
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import normalized
+
+
+class ACPropState(AbstractCountedState):
+    """The average gradient, `mu`, and the average squared deviation from it, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class ACProp(AbstractRule[ACPropState]):
+    r"""Divide the gradient by the deviation of the gradients before it.
+
+    $$u = \frac{g}{\sqrt{v / (1 - \beta_2^{t-1})} + \epsilon}$$
+
+    $$v \leftarrow \beta_2 v + (1 - \beta_2) |g - m|^2 + \epsilon_\text{root}, \qquad
+    m \leftarrow \beta_1 m + (1 - \beta_1) g$$
+
+    At the first step there are none, and the root is taken to be 1.
+
+    From Zhuang et al., *Momentum Centering and Asynchronous Update for Adaptive
+    Gradient Methods*, arXiv 2110.05454.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.ACProp(1e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Fraction = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-16
+    eps_root: NonNegative = 1e-16
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> ACPropState:
+        return ACPropState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: ACPropState, leaf: Leaf
+    ) -> tuple[Array, ACPropState]:
+        past = debias(state.nu, self.b2, jnp.maximum(leaf.t - 1, 1))
+        u = normalized(grad, jnp.where(leaf.t == 1, 1, past), self.eps)
+        nu = ema(state.nu, abs2(grad - state.mu), self.b2) + self.eps_root
+        return u, ACPropState(ema(state.mu, grad, self.b1), nu)

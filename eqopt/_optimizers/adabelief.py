@@ -1,0 +1,89 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import corrected, normalized
+
+
+class AdaBeliefState(AbstractCountedState):
+    """The average gradient, `mu`, and the average squared deviation from it, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class AbstractAdaBelief(AbstractLeafwise[AdaBeliefState]):
+    b1: eqx.AbstractVar[Any]
+    b2: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+    eps_root: eqx.AbstractVar[Any]
+    nesterov: eqx.AbstractVar[bool]
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> AdaBeliefState:
+        return AdaBeliefState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: AdaBeliefState, leaf: Leaf
+    ) -> tuple[Array, AdaBeliefState]:
+        mu = ema(state.mu, grad, self.b1)
+        nu = ema(state.nu, abs2(grad - mu), self.b2) + self.eps_root
+        mean = corrected(mu, grad, self.b1, leaf.t, self.nesterov)
+        variance = debias(nu, self.b2, leaf.t)
+        return normalized(mean, variance, self.eps), AdaBeliefState(mu, nu)
+
+
+class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
+    r"""`Adam` that divides by the gradient's deviation from its average.
+
+    $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
+    v \leftarrow \beta_2 v + (1 - \beta_2) |g - m|^2 + \epsilon_\text{root}$$
+
+    $$u = \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon}$$
+
+    From Zhuang et al., *AdaBelief Optimizer: Adapting Stepsizes by the Belief in
+    Observed Gradients*, arXiv 2010.07468.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.AdaBelief(1e-3, weight_decay=0.01)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-16
+    eps_root: NonNegative = 1e-16
+    weight_decay: NonNegative | None = None
+    weight_decay_mask: Mask = mask_field()
+    _: KW_ONLY
+    nesterov: bool = eqx.field(default=False, static=True)
+
+    @property
+    def mask(self) -> Mask:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.weight_decay_mask
+
+
+class ScaleByBelief(AbstractAdaBelief, AbstractScaling[AdaBeliefState]):
+    """The direction of `AdaBelief`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByBelief(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-16
+    eps_root: NonNegative = 1e-16
+    _: KW_ONLY
+    nesterov: bool = eqx.field(default=False, static=True)

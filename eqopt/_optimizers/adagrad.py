@@ -1,0 +1,68 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import rsqrt, saturated
+
+
+class AdagradState(AbstractCountedState):
+    """`sum_of_squares` adds up every squared gradient so far."""
+
+    sum_of_squares: PyTree
+
+
+class AbstractAdagrad(AbstractLeafwise[AdagradState]):
+    initial_accumulator_value: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> AdagradState:
+        return AdagradState(jnp.full_like(param.real, self.initial_accumulator_value))
+
+    def direction(
+        self, grad: Array, state: AdagradState, leaf: Leaf
+    ) -> tuple[Array, AdagradState]:
+        total = saturated(state.sum_of_squares + abs2(grad))
+        return grad * rsqrt(total + self.eps), AdagradState(total)
+
+
+class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
+    r"""Divide the gradient by the root of the sum of all its squares so far.
+
+    $$s \leftarrow s + |g|^2, \qquad u = \frac{g}{\sqrt{s + \epsilon}}$$
+
+    From Duchi et al., *Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization*, 2011.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Adagrad(0.1)
+    """
+
+    learning_rate: NonNegative
+    initial_accumulator_value: NonNegative = 0.1
+    eps: NonNegative = 1e-7
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+
+class ScaleByRss(AbstractAdagrad, AbstractScaling[AdagradState]):
+    """The direction of `Adagrad`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByRss(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    initial_accumulator_value: NonNegative = 0.1
+    eps: NonNegative = 1e-7

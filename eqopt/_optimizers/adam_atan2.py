@@ -1,0 +1,67 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative, Positive
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, ema, sqrt
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import componentwise
+
+
+class AdamAtan2State(AbstractCountedState):
+    """The averages of the gradient, `mu`, and of its square, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+def _angle(y: Array, x: Array) -> Array:
+    """`atan2` for `x >= 0`, with a finite derivative at the origin."""
+    angle = jnp.arctan2(y, jnp.where(x == 0, 1, x))
+    return jnp.where(x == 0, jnp.sign(y) * (jnp.pi / 2), angle)
+
+
+class AdamAtan2(AbstractRule[AdamAtan2State]):
+    r"""`Adam` with no $\epsilon$, so that the scale of the gradients does not matter.
+
+    With Adam's debiased averages $\hat m$ and $\hat v$:
+
+    $$u = a \operatorname{atan2}(\hat m, b \sqrt{\hat v})$$
+
+    In float32 the square of a gradient below about 1e-18 is lost, and $|u|$ is then
+    $a \pi / 2$.
+
+    From Everett et al., *Scaling Exponents Across Parameterizations and Optimizers*,
+    arXiv 2407.05872.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.AdamAtan2(1e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.99
+    weight_decay: NonNegative = 0.0
+    a: Positive = 1.27
+    b: Positive = 1.0
+    _: KW_ONLY
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> AdamAtan2State:
+        return AdamAtan2State(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: AdamAtan2State, leaf: Leaf
+    ) -> tuple[Array, AdamAtan2State]:
+        mu = ema(state.mu, grad, self.b1)
+        nu = ema(state.nu, abs2(grad), self.b2)
+        size = self.b * sqrt(debias(nu, self.b2, leaf.t))
+        angle = componentwise(lambda m: _angle(m, size), debias(mu, self.b1, leaf.t))
+        return self.a * angle, AdamAtan2State(mu, nu)

@@ -1,0 +1,90 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, Fraction, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import debias, divide, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+
+
+class AdamaxState(AbstractCountedState):
+    """The average gradient, `mu`, and a decaying maximum of its size, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class AbstractAdamax(AbstractLeafwise[AdamaxState]):
+    b1: eqx.AbstractVar[Any]
+    b2: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> AdamaxState:
+        return AdamaxState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: AdamaxState, leaf: Leaf
+    ) -> tuple[Array, AdamaxState]:
+        mu = ema(state.mu, grad, self.b1)
+        nu = jnp.maximum(self.b2 * state.nu, jnp.abs(grad) + self.eps)
+        return divide(debias(mu, self.b1, leaf.t), nu), AdamaxState(mu, nu)
+
+
+class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
+    r"""`Adam` with a decaying maximum in place of the root mean square.
+
+    $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
+    v \leftarrow \max(\beta_2 v, |g| + \epsilon), \qquad
+    u = \frac{m}{(1 - \beta_1^t) v}$$
+
+    From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Adamax(2e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Fraction = 0.999
+    eps: NonNegative = 1e-8
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+
+class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
+    r"""`Adamax` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.AdamaxW(2e-3, weight_decay=0.1, mask=eqopt.select.matrices)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Fraction = 0.999
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 1e-4
+    mask: Mask = mask_field()
+
+
+class ScaleByAdamax(AbstractAdamax, AbstractScaling[AdamaxState]):
+    """The direction of `Adamax`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByAdamax(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    b1: Decay = 0.9
+    b2: Fraction = 0.999
+    eps: NonNegative = 1e-8

@@ -1,0 +1,90 @@
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import normalized
+
+
+class AdanState(AbstractCountedState):
+    """The averages `m`, `v` and `n` of `Adan`, and the last gradient, `g`."""
+
+    m: PyTree
+    v: PyTree
+    n: PyTree
+    g: PyTree
+
+
+class AbstractAdan(AbstractLeafwise[AdanState]):
+    b1: eqx.AbstractVar[Any]
+    b2: eqx.AbstractVar[Any]
+    b3: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+    eps_root: eqx.AbstractVar[Any]
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> AdanState:
+        return AdanState(*map(jnp.zeros_like, (param, param, param.real, param)))
+
+    def direction(
+        self, grad: Array, state: AdanState, leaf: Leaf
+    ) -> tuple[Array, AdanState]:
+        change = jnp.where(leaf.t == 1, 0, grad - state.g)
+        m = ema(state.m, grad, self.b1)
+        v = ema(state.v, change, self.b2)
+        n = ema(state.n, abs2(grad + (1 - self.b2) * change), self.b3)
+        mean = debias(m, self.b1, leaf.t) + (1 - self.b2) * debias(v, self.b2, leaf.t)
+        u = normalized(mean, debias(n, self.b3, leaf.t), self.eps, self.eps_root)
+        return u, AdanState(m, v, n, grad)
+
+
+class Adan(AbstractAdan, AbstractRule[AdanState]):
+    r"""`Adam` that also follows the change $d$ in the gradient since the last step.
+
+    $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
+    v \leftarrow \beta_2 v + (1 - \beta_2) d, \qquad
+    n \leftarrow \beta_3 n + (1 - \beta_3) |g + (1 - \beta_2) d|^2$$
+
+    $$u = \frac{\hat m + (1 - \beta_2) \hat v}
+    {\sqrt{\hat n + \epsilon_\text{root}} + \epsilon}$$
+
+    A hat marks a debiased average. The factor on $d$ and $\hat v$ is Optax's.
+
+    From Xie et al., *Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing
+    Deep Models*, arXiv 2208.06677.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Adan(1e-3, weight_decay=0.02)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.98
+    b2: Decay = 0.92
+    b3: Decay = 0.99
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+
+class ScaleByAdan(AbstractAdan, AbstractScaling[AdanState]):
+    """The direction of `Adan`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByAdan(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    b1: Decay = 0.98
+    b2: Decay = 0.92
+    b3: Decay = 0.99
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0

@@ -1,0 +1,73 @@
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import divide
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import as_step, componentwise, coupled, saturated
+
+
+class COCOBState(AbstractCountedState):
+    r"""In the notation of `COCOB`, and in order: $w_0$, $\theta$, $L$, $G$ and $R$."""
+
+    init_particles: PyTree
+    cumulative_gradients: PyTree
+    scale: PyTree
+    subgradients: PyTree
+    reward: PyTree
+
+
+class COCOB(AbstractRule[COCOBState]):
+    r"""Bet a fraction of each weight's winnings on its gradient, with no rate to tune.
+
+    With $c = \eta (g + \lambda w)$, and $L$ starting at `eps`:
+
+    $$L \leftarrow \max(L, |c|), \qquad G \leftarrow G + |c|, \qquad
+    R \leftarrow \max(R - c (w - w_0), 0), \qquad \theta \leftarrow \theta - c$$
+
+    $$w \leftarrow w_0 + \frac{\theta}{\max(G + L, \alpha L)} (1 + R / L)$$
+
+    From Orabona and Tommasi, *Training Deep Networks without Learning Rates Through
+    Coin Betting*, arXiv 1705.07795.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.COCOB()
+    """
+
+    learning_rate: NonNegative = 1.0
+    alpha: NonNegative = 100.0
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> COCOBState:
+        scale = componentwise(lambda x: jnp.full_like(x, self.eps), param)
+        theta, total, reward = (jnp.zeros_like(param) for _ in range(3))
+        return COCOBState(jnp.copy(param), theta, scale, total, reward)
+
+    def _bet(
+        self, c: Array, weight: Array, state: COCOBState
+    ) -> tuple[Array, COCOBState]:
+        start = state.init_particles
+        theta = state.cumulative_gradients - c
+        scale = jnp.maximum(state.scale, jnp.abs(c))
+        total = state.subgradients + jnp.abs(c)
+        reward = saturated(jnp.maximum(state.reward - c * (weight - start), 0))
+        fraction = divide(theta, jnp.maximum(total + scale, self.alpha * scale))
+        update = start - weight + fraction * (1 + divide(reward, scale))
+        return update, COCOBState(start, theta, scale, total, reward)
+
+    def direction(
+        self, grad: Array, state: COCOBState, leaf: Leaf
+    ) -> tuple[Step, COCOBState]:
+        c = (self.learning_rate * coupled(grad, leaf)).astype(grad.dtype)
+        update, state = componentwise(self._bet, c, leaf.param, state)
+        return as_step(update, self.learning_rate), state

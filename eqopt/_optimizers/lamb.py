@@ -1,0 +1,55 @@
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from .._transforms.trust_ratio import trust_ratio
+from ._formulas import coupled
+from .adam import adam
+
+
+class LAMBState(AbstractCountedState):
+    """The averages of the gradient, `mu`, and of its square, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class LAMB(AbstractRule[LAMBState]):
+    r"""`AdamW` with each leaf's step scaled to the norm of its weight.
+
+    With Adam's direction $a$:
+
+    $$w \leftarrow w - \eta \frac{\|w\|}{\|a + \lambda w\|} (a + \lambda w)$$
+
+    Where a norm is zero, the ratio is 1.
+
+    From You et al., *Large Batch Optimization for Deep Learning: Training BERT in 76
+    minutes*, arXiv 1904.00962.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.LAMB(5e-3, weight_decay=0.01, mask=eqopt.select.matrices)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-6
+    eps_root: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    def init_leaf(self, param: Array) -> LAMBState:
+        return LAMBState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: LAMBState, leaf: Leaf
+    ) -> tuple[Step, LAMBState]:
+        u, mu, nu = adam(grad, state, leaf.t, self.b1, self.b2, self.eps, self.eps_root)
+        ratio = trust_ratio(coupled(u, leaf), leaf.param)
+        decay = None if leaf.weight_decay is None else ratio * leaf.weight_decay
+        return Step(ratio * u, self.learning_rate, decay), LAMBState(mu, nu)

@@ -1,0 +1,69 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, divide
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import as_step, coupled, saturated
+
+
+class MADGRADState(AbstractCountedState):
+    """Weighted sums of squared gradients and of gradients, and the first weights."""
+
+    grad_sum_sq: PyTree
+    s: PyTree
+    x0: PyTree
+
+
+def _cbrt(x: Array) -> Array:
+    """A cube root whose derivative at zero is zero."""
+    return jnp.where(x == 0, 0, jnp.cbrt(jnp.where(x == 0, 1, x)))
+
+
+class MADGRAD(AbstractRule[MADGRADState]):
+    r"""Adaptive dual averaging: step from the first weights by all gradients so far.
+
+    With $\gamma = (\eta + \epsilon) \sqrt t$ and $d = g + \lambda w$:
+
+    $$s \leftarrow s + \gamma d, \qquad v \leftarrow v + \gamma |d|^2, \qquad
+    w \leftarrow \mu w + (1 - \mu) \left(w_0 - \frac{s}{\sqrt[3] v + \epsilon}\right)$$
+
+    From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
+    Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.MADGRAD(0.01)
+    """
+
+    learning_rate: NonNegative
+    momentum: Decay = 0.9
+    weight_decay: NonNegative = 0.0
+    eps: NonNegative = 1e-6
+    _: KW_ONLY
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> MADGRADState:
+        return MADGRADState(
+            jnp.zeros_like(param.real), jnp.zeros_like(param), jnp.copy(param)
+        )
+
+    def direction(
+        self, grad: Array, state: MADGRADState, leaf: Leaf
+    ) -> tuple[Step, MADGRADState]:
+        grad = coupled(grad, leaf)
+        # In float32 also for float64 weights, which keeps Optax's numbers.
+        gamma = (self.learning_rate + self.eps) * jnp.sqrt(leaf.t.astype(jnp.float32))
+        total = saturated(state.grad_sum_sq + gamma * abs2(grad))
+        s = state.s + gamma * grad
+        target = state.x0 - divide(s, _cbrt(total) + self.eps)
+        update = (1 - self.momentum) * (target - leaf.param)
+        return as_step(update, self.learning_rate), MADGRADState(total, s, state.x0)

@@ -1,0 +1,100 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import Fraction, NonNegative, is_zero
+from .._core.masks import Mask, mask_field
+from .._core.numerics import bounded, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import SUMMARY, AbstractCountedState
+from ..tree._norm import clip_to, norm
+from ._formulas import normalized
+
+
+class NovoGradState(AbstractCountedState):
+    """The momentum, `mu`, and one average squared norm for each leaf, `nu`."""
+
+    mu: PyTree
+    nu: PyTree = eqx.field(metadata=SUMMARY)
+
+
+class AbstractNovoGrad(AbstractLeafwise[NovoGradState]):
+    b1: eqx.AbstractVar[Any]
+    b2: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+    eps_root: eqx.AbstractVar[Any]
+
+    bounds_gradients: ClassVar[bool] = False  # it bounds their norm
+
+    def init_leaf(self, param: Array) -> NovoGradState:
+        return NovoGradState(jnp.zeros_like(param), jnp.zeros((), param.real.dtype))
+
+    def _advance(
+        self, grad: Array, state: NovoGradState, leaf: Leaf, decay: Any
+    ) -> NovoGradState:
+        size = norm(grad)
+        limit = bounded(size)
+        nu = ema(state.nu, limit**2, jnp.where(leaf.t == 1, 0, self.b2))
+        scale = normalized(
+            clip_to(jnp.ones_like(size), size, limit), nu, self.eps, self.eps_root
+        )
+        mu = self.b1 * state.mu + scale * grad
+        return NovoGradState(mu if is_zero(decay) else mu + decay * leaf.param, nu)
+
+
+class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
+    r"""Momentum of gradients that are normalised leaf by leaf.
+
+    $$v \leftarrow \beta_2 v + (1 - \beta_2) \|g\|^2, \qquad
+    u = m \leftarrow \beta_1 m
+    + \frac{g}{\sqrt{v + \epsilon_\text{root}} + \epsilon} + \lambda w$$
+
+    The first step sets $v = \|g\|^2$. The decay acts only through the momentum.
+
+    From Ginsburg et al., *Stochastic Gradient Methods with Layer-wise Adaptive Moments
+    for Training of Deep Networks*, arXiv 1905.11286.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.NovoGrad(0.01, weight_decay=1e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Fraction = 0.9
+    b2: Fraction = 0.25
+    eps: NonNegative = 1e-6
+    eps_root: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+    _: KW_ONLY
+    mask: Mask = mask_field()
+
+    def direction(
+        self, grad: Array, state: NovoGradState, leaf: Leaf
+    ) -> tuple[Step, NovoGradState]:
+        state = self._advance(grad, state, leaf, leaf.weight_decay)
+        return Step(state.mu, self.learning_rate), state
+
+
+class ScaleByNovograd(AbstractNovoGrad, AbstractScaling[NovoGradState]):
+    """The direction of `NovoGrad`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByNovograd(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    b1: Fraction = 0.9
+    b2: Fraction = 0.25
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+    def direction(
+        self, grad: Array, state: NovoGradState, leaf: Leaf
+    ) -> tuple[Array, NovoGradState]:
+        state = self._advance(grad, state, leaf, self.weight_decay)
+        return state.mu, state

@@ -1,0 +1,70 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, Hyper, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from .adam import adam
+from .optimistic_gradient import extrapolated
+
+
+class OptimisticAdamState(AbstractCountedState):
+    """Adam's `mu` and `nu`, and its last direction, `previous_gradient`."""
+
+    mu: PyTree
+    nu: PyTree
+    previous_gradient: PyTree
+
+
+class OptimisticAdam(AbstractRule[OptimisticAdamState]):
+    r"""Extrapolate Adam's direction $a$, which damps the cycling of min-max games.
+
+    $$u = \alpha a_t + \beta (a_t - a_{t-1}), \qquad a_0 = a_1$$
+
+    This is Optax's `optimistic_adam_v2`. For its deprecated `optimistic_adam`, pass
+    `beta=optimism / learning_rate`.
+
+    From Daskalakis et al., *Training GANs with Optimism*, arXiv 1711.00141.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.OptimisticAdam(1e-4, b1=0.5)
+    """
+
+    learning_rate: NonNegative
+    _: KW_ONLY
+    alpha: NonNegative = 1.0
+    beta: Hyper = 1.0
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+    nesterov: bool = eqx.field(default=True, static=True)
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+
+    def init_leaf(self, param: Array) -> OptimisticAdamState:
+        return OptimisticAdamState(*map(jnp.zeros_like, (param, param.real, param)))
+
+    def direction(
+        self, grad: Array, state: OptimisticAdamState, leaf: Leaf
+    ) -> tuple[Array, OptimisticAdamState]:
+        a, mu, nu = adam(
+            grad,
+            state,
+            leaf.t,
+            self.b1,
+            self.b2,
+            self.eps,
+            self.eps_root,
+            self.nesterov,
+        )
+        u = extrapolated(a, state.previous_gradient, leaf.t, self.alpha, self.beta)
+        return u, OptimisticAdamState(mu, nu, a)

@@ -1,0 +1,169 @@
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import Fraction, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import AbstractCountedState
+from ._formulas import as_step, normalized, rsqrt
+from .sgd import TraceState, traced
+
+
+class RMSPropState(AbstractCountedState):
+    """`nu` is the average squared gradient.
+
+    The average gradient, `mu`, holds no arrays unless the rule is centred, and the
+    momentum of the updates, `trace`, none unless there is one.
+    """
+
+    mu: PyTree
+    nu: PyTree
+    trace: PyTree
+
+
+class AbstractRMSProp(AbstractLeafwise[RMSPropState]):
+    decay: eqx.AbstractVar[Any]
+    eps: eqx.AbstractVar[Any]
+    initial_scale: eqx.AbstractVar[Any]
+    eps_in_sqrt: eqx.AbstractVar[bool]
+    bias_correction: eqx.AbstractVar[bool]
+
+    flattenable: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        if (
+            self.bias_correction
+            and isinstance(self.decay, int | float)
+            and self.decay == 1
+        ):
+            raise ValueError(
+                f"{type(self).__name__}: `bias_correction` needs a `decay` below 1."
+            )
+
+    def _fresh(self, param: Array, centered: bool, has_momentum: bool) -> RMSPropState:
+        return RMSPropState(
+            jnp.zeros_like(param) if centered else None,
+            jnp.full_like(param.real, self.initial_scale),
+            jnp.zeros_like(param) if has_momentum else None,
+        )
+
+    def _rescale(
+        self, grad: Array, state: RMSPropState, t: Array
+    ) -> tuple[Array, RMSPropState]:
+        def read(average: Array) -> Array:
+            return debias(average, self.decay, t) if self.bias_correction else average
+
+        nu = ema(state.nu, abs2(grad), self.decay)
+        mu, square = None, read(nu)
+        if state.mu is not None:
+            mu = ema(state.mu, grad, self.decay)
+            # Rounding can take the variance of a steady gradient below zero.
+            square = jnp.maximum(square - abs2(read(mu)), 0)
+        state = RMSPropState(mu, nu, state.trace)
+        if self.eps_in_sqrt:
+            return grad * rsqrt(square + self.eps), state
+        return normalized(grad, square, self.eps), state
+
+
+class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
+    r"""Divide the gradient by its recent root mean square.
+
+    $$v \leftarrow \rho v + (1 - \rho) |g|^2, \qquad u = \frac{g}{\sqrt{v + \epsilon}}$$
+
+    From Tieleman and Hinton, *Neural Networks for Machine Learning*, lecture 6.5, 2012.
+
+    Args:
+        decay: $\rho$.
+        initial_scale: The first $v$.
+        eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
+        centered: Subtract the square of the average gradient from $v$.
+        momentum: The momentum of the updates $-\eta u$, without the weight decay.
+        bias_correction: Debias the averages, as `Adam` does.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.RMSProp(1e-3, momentum=0.9)
+    """
+
+    learning_rate: NonNegative
+    decay: Fraction = 0.9
+    eps: NonNegative = 1e-8
+    initial_scale: NonNegative = 0.0
+    eps_in_sqrt: bool = eqx.field(default=True, static=True)
+    centered: bool = eqx.field(default=False, static=True)
+    momentum: Fraction | None = None
+    nesterov: bool = eqx.field(default=False, static=True)
+    bias_correction: bool = eqx.field(default=False, static=True)
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    def init_leaf(self, param: Array) -> RMSPropState:
+        return self._fresh(param, self.centered, self.momentum is not None)
+
+    def direction(
+        self, grad: Array, state: RMSPropState, leaf: Leaf
+    ) -> tuple[Array | Step, RMSPropState]:
+        u, state = self._rescale(grad, state, leaf.t)
+        if self.momentum is None:
+            return u, state
+        rate = self.learning_rate
+        update, new = traced(
+            -rate * u, TraceState(state.trace), self.momentum, self.nesterov
+        )
+        shrink = None if leaf.weight_decay is None else rate * leaf.weight_decay
+        return as_step(update, rate, shrink), RMSPropState(
+            state.mu, state.nu, new.trace
+        )
+
+
+class ScaleByRms(AbstractRMSProp, AbstractScaling[RMSPropState]):
+    """The direction of `RMSProp`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByRms(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    decay: Fraction = 0.9
+    eps: NonNegative = 1e-8
+    initial_scale: NonNegative = 0.0
+    eps_in_sqrt: bool = eqx.field(default=True, static=True)
+    bias_correction: bool = eqx.field(default=False, static=True)
+
+    def init_leaf(self, param: Array) -> RMSPropState:
+        return self._fresh(param, centered=False, has_momentum=False)
+
+    def direction(
+        self, grad: Array, state: RMSPropState, leaf: Leaf
+    ) -> tuple[Array, RMSPropState]:
+        return self._rescale(grad, state, leaf.t)
+
+
+class ScaleByStddev(AbstractRMSProp, AbstractScaling[RMSPropState]):
+    """The direction of a centred `RMSProp`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleByStddev(), eqopt.ScaleByLearningRate(1e-3))
+    """
+
+    decay: Fraction = 0.9
+    eps: NonNegative = 1e-8
+    initial_scale: NonNegative = 0.0
+    eps_in_sqrt: bool = eqx.field(default=True, static=True)
+    bias_correction: bool = eqx.field(default=False, static=True)
+
+    def init_leaf(self, param: Array) -> RMSPropState:
+        return self._fresh(param, centered=True, has_momentum=False)
+
+    def direction(
+        self, grad: Array, state: RMSPropState, leaf: Leaf
+    ) -> tuple[Array, RMSPropState]:
+        return self._rescale(grad, state, leaf.t)

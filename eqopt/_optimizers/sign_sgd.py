@@ -1,0 +1,51 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.fields import NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import CountState
+
+
+class AbstractSign(AbstractLeafwise[CountState]):
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> CountState:
+        return CountState()
+
+    def direction(
+        self, grad: Array, state: CountState, leaf: Leaf
+    ) -> tuple[Array, CountState]:
+        return jnp.sign(grad), state
+
+
+class SignSGD(AbstractSign, AbstractRule[CountState]):
+    r"""Step by the sign of the gradient.
+
+    $$u = \operatorname{sign}(g)$$
+
+    From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
+    arXiv 1802.04434.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.SignSGD(1e-3)
+    """
+
+    learning_rate: NonNegative
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+
+class ScaleBySign(AbstractSign, AbstractScaling[CountState]):
+    """The direction of `SignSGD`, as a stage of a `Chain`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleBySign(), eqopt.ScaleByLearningRate(1e-3))
+    """

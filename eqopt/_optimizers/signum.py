@@ -1,0 +1,49 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import ema
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+
+
+class SignumState(AbstractCountedState):
+    """`ema` is the average gradient."""
+
+    ema: PyTree
+
+
+class Signum(AbstractRule[SignumState]):
+    r"""Step by the sign of the average gradient.
+
+    $$m \leftarrow \beta m + (1 - \beta) g, \qquad u = \operatorname{sign}(m)$$
+
+    From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
+    arXiv 1802.04434.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Signum(1e-4)
+    """
+
+    learning_rate: NonNegative
+    beta: Decay = 0.9
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> SignumState:
+        return SignumState(jnp.zeros_like(param))
+
+    def direction(
+        self, grad: Array, state: SignumState, leaf: Leaf
+    ) -> tuple[Array, SignumState]:
+        mean = ema(state.ema, grad, self.beta)
+        return jnp.sign(mean), SignumState(mean)

@@ -1,0 +1,96 @@
+import functools
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.arrays import zeros_like
+from .._core.fields import Decay, Fraction, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, ema
+from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
+from .._core.state import SUMMARY, AbstractCountedState
+from ._formulas import rsqrt, saturated
+
+
+class SM3State(AbstractCountedState):
+    """`mu` has a list for each leaf, one accumulator an axis. `nu` is the momentum."""
+
+    mu: PyTree = eqx.field(metadata=SUMMARY)
+    nu: PyTree
+
+
+def _other_axes(x: Array) -> list[tuple[int, ...]]:
+    """For each accumulator of `x`, the axes that it covers. A scalar has one too."""
+    axes = range(x.ndim)
+    return [tuple(j for j in axes if j != i) for i in axes] or [()]
+
+
+def _sm3(
+    grad: Array, state: SM3State, b1: Any, b2: Any, eps: Any
+) -> tuple[Array, SM3State]:
+    covered = _other_axes(grad)
+    bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, state.mu, covered))
+    total = saturated(b2 * bound + jnp.where(b2 == 1, 1, 1 - b2) * abs2(grad))
+    nu = ema(state.nu, grad * rsqrt(total + eps), b1)
+    return nu, SM3State([total.max(axes, initial=0) for axes in covered], nu)
+
+
+class AbstractSM3(AbstractLeafwise[SM3State]):
+    def init_leaf(self, param: Array) -> SM3State:
+        zeros = zeros_like(param)
+        return SM3State([zeros.real.sum(axes) for axes in _other_axes(param)], zeros)
+
+
+class SM3(AbstractSM3, AbstractRule[SM3State]):
+    r"""`Adagrad` that keeps one accumulator for each row and each column.
+
+    $$s_{ij} = \min(r_i, c_j) + |g_{ij}|^2, \qquad r_i \leftarrow \max_j s_{ij}, \qquad
+    c_j \leftarrow \max_i s_{ij}$$
+
+    $$u = m \leftarrow \beta m + (1 - \beta) \frac{g}{\sqrt{s + \epsilon}}$$
+
+    A leaf with more axes has an accumulator along each.
+
+    From Anil et al., *Memory-Efficient Adaptive Optimization*, arXiv 1901.11150.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.SM3(0.1)
+    """
+
+    learning_rate: NonNegative
+    momentum: Decay = 0.9
+    eps: NonNegative = 1e-8
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    def direction(
+        self, grad: Array, state: SM3State, leaf: Leaf
+    ) -> tuple[Array, SM3State]:
+        return _sm3(grad, state, self.momentum, 1.0, self.eps)
+
+
+class ScaleBySM3(AbstractSM3, AbstractScaling[SM3State]):
+    """The direction of `SM3`, as a stage of a `Chain`.
+
+    Args:
+        b1: The momentum.
+        b2: Below 1, the accumulators are averages with this decay, not sums.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Chain(eqopt.ScaleBySM3(), eqopt.ScaleByLearningRate(0.1))
+    """
+
+    b1: Decay = 0.9
+    b2: Fraction = 1.0
+    eps: NonNegative = 1e-8
+
+    def direction(
+        self, grad: Array, state: SM3State, leaf: Leaf
+    ) -> tuple[Array, SM3State]:
+        return _sm3(grad, state, self.b1, self.b2, self.eps)

@@ -1,0 +1,57 @@
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.call import Step
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, divide
+from .._core.rule import AbstractRule, Leaf
+from .._core.state import AbstractCountedState
+from .adam import adam
+
+
+class StableAdamWState(AbstractCountedState):
+    """The averages of the gradient, `mu`, and of its square, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+
+
+class StableAdamW(AbstractRule[StableAdamWState]):
+    r"""`AdamW` that slows a leaf whose gradient has outgrown its second moment.
+
+    Each leaf's rate, for its decay too, is divided by
+
+    $$\max\left(1, \sqrt{\operatorname{mean}
+    \frac{|g|^2}{\max(\hat v, \epsilon^2)}}\right)$$
+
+    From Wortsman et al., *Stable and low-precision training for large-scale
+    vision-language models*, arXiv 2304.13013.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.StableAdamW(1e-3, weight_decay=0.1)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.99
+    eps: NonNegative = 1e-6
+    weight_decay: NonNegative = 0.0
+    _: KW_ONLY
+    mask: Mask = mask_field()
+
+    def init_leaf(self, param: Array) -> StableAdamWState:
+        return StableAdamWState(jnp.zeros_like(param), jnp.zeros_like(param.real))
+
+    def direction(
+        self, grad: Array, state: StableAdamWState, leaf: Leaf
+    ) -> tuple[Step, StableAdamWState]:
+        u, mu, nu = adam(grad, state, leaf.t, self.b1, self.b2, self.eps)
+        expected = jnp.maximum(debias(nu, self.b2, leaf.t), self.eps**2)
+        surprise = jnp.sum(divide(abs2(grad), expected)) / max(grad.size, 1)
+        rate = self.learning_rate * lax.rsqrt(jnp.maximum(surprise, 1))
+        return Step(u, rate, leaf.weight_decay), StableAdamWState(mu, nu)

@@ -1,0 +1,58 @@
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.fields import NonNegative
+from .._core.rule import AbstractScaling, Leaf
+from .._core.state import CountState
+from ..tree._norm import norm
+
+
+def trust_ratio(
+    update: Array,
+    weight: Array,
+    min_norm: Any = 0.0,
+    coefficient: Any = 1.0,
+    eps: Any = 0.0,
+) -> Array:
+    """What scales `update` to `coefficient` times `weight`'s norm; 1 if one is zero."""
+    target, size = (jnp.maximum(norm(x), min_norm) for x in (weight, update))
+    is_void = (target == 0) | (size == 0)
+    ratio = coefficient * target / jnp.where(is_void, 1, size + eps)
+    return jnp.where(is_void, 1, jnp.minimum(ratio, jnp.finfo(ratio.dtype).max))
+
+
+class ScaleByTrustRatio(AbstractScaling[CountState]):
+    r"""Scale each leaf's update in proportion to the norm of its weight.
+
+    $$u \leftarrow u \, \frac{c \max(\|w\|, n)}{\max(\|u\|, n) + \epsilon}$$
+
+    Here $c$ is `trust_coefficient` and $n$ is `min_norm`. Where either maximum is zero,
+    the update stays as it is.
+
+    From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.ScaleByTrustRatio(), jnp.array([3.0, 4.0])
+        >>> print(opt.update(jnp.array([0.0, 2.0]), opt.init(w), w)[0])
+        [0. 5.]
+    """
+
+    min_norm: NonNegative = 0.0
+    trust_coefficient: NonNegative = 1.0
+    eps: NonNegative = 0.0
+
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> CountState:
+        return CountState()
+
+    def direction(
+        self, grad: Array, state: CountState, leaf: Leaf
+    ) -> tuple[Array, CountState]:
+        ratio = trust_ratio(
+            grad, leaf.param, self.min_norm, self.trust_coefficient, self.eps
+        )
+        return ratio * grad, state
