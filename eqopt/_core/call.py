@@ -108,6 +108,8 @@ class Call:
                 extra[name] = inward(value)
             elif name in _OBJECTIVES and value is not None:
                 extra[name] = on_part(value)
+            elif name == "grad_fn" and value is not None:
+                extra[name] = lambda *args, fn=value: inward(on_part(fn)(*args))
         return dataclasses.replace(self, extra=extra)
 
     def finish(self, result: Array | Step, weight: Array) -> Array | Step:
