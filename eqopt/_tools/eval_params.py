@@ -31,11 +31,13 @@ def _evaluated(part: Part, model: PyTree) -> PyTree:
         inner = _evaluated(Part(optimizer.inner, state, vector), vector)
         return found[0] if inner is None else unravel(inner)
     if isinstance(optimizer, AbstractEvaluated):
-        found.append(optimizer._evaluated(state, params))
-    if optimizer is not None:
-        parts = optimizer._parts(state, params, model)
-        found += [_evaluated(p, model) for p in parts if _averages(p.optimizer)]
-    return eqx.combine(*found)  # the first that has a leaf gives it
+        own = optimizer._evaluated(state, params)
+        if optimizer._averages:
+            return own
+        found, params = [own], eqx.combine(each(like, own, params), params)
+    parts = () if optimizer is None else optimizer._parts(state, params, model)
+    inner = (_evaluated(part, model) for part in parts if _averages(part.optimizer))
+    return eqx.combine(*inner, *found)
 
 
 @eqx.filter_jit
@@ -54,7 +56,7 @@ def eval_params(
 
     Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
     under `Lookahead`, and the unperturbed ones under `SAM`, wherever in `opt` these
-    are. If several hold a leaf, the outermost decides.
+    are. Of several averages, the outermost decides.
 
     Such leaves have the model's dtypes and buffers of their own, so they outlive the
     donation of `state`. Any other leaf is `model`'s own array.

@@ -20,6 +20,8 @@ class AbstractEvaluated(AbstractWrapper[State]):
     """A wrapper under which the weights to evaluate are not the ones in the model."""
 
     _owns_weights: ClassVar[bool] = True
+    # If not, it only undoes a detour, and an average further in has the last word.
+    _averages: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _evaluated(self, state: State, params: PyTree) -> PyTree:

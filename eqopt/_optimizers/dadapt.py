@@ -1,0 +1,80 @@
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.fields import NonNegative, Number, Positive, Schedule
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, divide, ema, sqrt
+from .._core.scalars import dot, saturated, total
+from .._core.state import AbstractCountedState
+from .._core.trees import each
+from ._distance import AbstractDistanceAdam
+from ._global import View
+
+
+class DAdaptAdamWState(AbstractCountedState):
+    """$m$, $v$, $s$, $d$ and $r$ of `DAdaptAdamW`, in that order."""
+
+    exp_avg: PyTree
+    exp_avg_sq: PyTree
+    grad_sum: PyTree
+    estim_lr: Float[Array, ""]
+    numerator_weighted: Float[Array, ""]
+
+
+class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
+    r"""AdamW that learns its rate from a bound $d$ on the distance to the solution.
+
+    With $\gamma = d \eta \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$, $b = \sqrt{\beta_2}$,
+    and Adam's averages $m$ of $\gamma g$ and $v$ of $|g|^2$:
+
+    $$r \leftarrow b r + (1 - b) \gamma
+    \left\langle g, \frac{s}{\sqrt v + \epsilon} \right\rangle, \qquad
+    s \leftarrow b s + (1 - b) \gamma g$$
+
+    $$d \leftarrow \max\left(d, \frac{r}{(1 - b) \|s\|_1}\right), \qquad
+    w \leftarrow w - \frac{m}{\sqrt v + \epsilon} - \gamma \lambda w$$
+
+    Leave `learning_rate` at 1, or give it a schedule that peaks there. $d$ starts at
+    `estim_lr0`.
+
+    From Defazio and Mishchenko, *Learning-Rate-Free Learning by D-Adaptation*,
+    arXiv 2301.07733.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.DAdaptAdamW(weight_decay=0.1)
+    """
+
+    learning_rate: NonNegative = 1.0
+    betas: tuple[Number | Schedule, Number | Schedule] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    estim_lr0: Positive = 1e-6
+    weight_decay: NonNegative = 0.0
+    weight_decay_mask: Mask = mask_field()
+
+    def _start(self, weights: PyTree, key: Array | None) -> DAdaptAdamWState:
+        return DAdaptAdamWState(**self._fresh(weights))
+
+    def _advance(
+        self, grads: PyTree, state: DAdaptAdamWState, view: View
+    ) -> tuple[PyTree, DAdaptAdamWState]:
+        def normalized(_: Array, x: Array, v: Array) -> Array:
+            return divide(x, sqrt(v) + self.eps)
+
+        def momentum(grad: Array, m: Array, t: Array) -> Array:
+            return ema(m, self._rate(state.estim_lr, state.count, t) * grad, b1)
+
+        b1, b2 = self._betas(state.count)
+        b3, rate = b2**0.5, self._rate(state.estim_lr, state.count, view.t)
+        past = each(normalized, grads, state.grad_sum, state.exp_avg_sq)
+        numerator = ema(state.numerator_weighted, rate * dot(grads, past), b3)
+        numerator = saturated(numerator)
+        mean = each(momentum, grads, state.exp_avg, view.ages)
+        square = each(lambda g, v: ema(v, abs2(g), b2), grads, state.exp_avg_sq)
+        grad_sum = each(lambda g, s: ema(s, rate * g, b3), grads, state.grad_sum)
+        estimate = divide(numerator, (1 - b3) * total(jnp.abs, grad_sum))
+        distance = jnp.maximum(state.estim_lr, estimate)
+        # The rate is inside the momentum, which goes on when the rate is zero.
+        directions = each(normalized, grads, mean, square)
+        steps = view.steps(directions, 1.0, rate * self.weight_decay)
+        return steps, DAdaptAdamWState(mean, square, grad_sum, distance, numerator)

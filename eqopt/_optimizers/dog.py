@@ -1,0 +1,158 @@
+"""Gradient descent whose rate is a distance travelled over the gradients seen."""
+
+from typing import ClassVar, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.fields import AbstractChecked, NonNegative, Number, Positive, at
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, divide, sqrt
+from .._core.scalars import saturated, scalar, total
+from .._core.state import AbstractCountedState, zero_count
+from ..tree._norm import norm
+from ._global import AbstractGlobal, View
+
+
+def _squared_distance(weights: PyTree, start: PyTree) -> Array:
+    return total(lambda w, w0: abs2(w - w0), weights, start)
+
+
+class InitStep(AbstractChecked):
+    """`DoG`'s `init_step`, with its string static and its number a leaf."""
+
+    kind: Literal["distance", "learning_rate", "heuristic"] = eqx.field(static=True)
+    value: Positive
+
+
+def _as_init_step(x: tuple[str, Number] | InitStep) -> InitStep:
+    match x:
+        case InitStep():
+            return x
+        case ("distance" | "learning_rate" | "heuristic" as kind, value):
+            return InitStep(kind, value)
+    raise ValueError(
+        'DoG: `init_step` must be a pair of "distance", "learning_rate" or '
+        f'"heuristic" and a number, but got {x!r}.'
+    )
+
+
+class DoGState(AbstractCountedState):
+    """The starting weights, the largest distance from them, and the gradients' size."""
+
+    init_params: PyTree
+    max_dist: Float[Array, ""]
+    sum_sq_norm_grads: Float[Array, ""]
+
+
+class DoG(AbstractGlobal[DoGState]):
+    r"""Distance over gradients: descent that finds its own learning rate.
+
+    $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + \|g\|^2, \qquad
+    u = \frac{r g}{\sqrt{G + \epsilon}}$$
+
+    From Ivgi et al., *DoG is SGD's Best Friend*, arXiv 2302.12022.
+
+    Args:
+        learning_rate: A factor on the step.
+        init_step: `("distance", r)` starts from that $r$, and `("heuristic", c)` from
+            $c (1 + \|w_0\|)$. `("learning_rate", c)` uses $u = c g$ until the weights
+            have moved.
+        eps: $\epsilon$.
+        weight_decay: An L2 penalty, which is added to the gradient as in Optax.
+        mask: The leaves that decay; by default, all.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.DoG(init_step=("distance", 0.5)), jnp.array(4.0)
+        >>> print(opt.step(w, w, opt.init(w))[0])
+        3.5
+    """
+
+    learning_rate: NonNegative = 1.0
+    init_step: InitStep = eqx.field(
+        default=("heuristic", 1e-6), converter=_as_init_step
+    )
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative | None = None
+    mask: Mask = mask_field()
+
+    bounds_gradients: ClassVar[bool] = False
+
+    def _start(self, weights: PyTree, key: Array | None) -> DoGState:
+        first = at(self.init_step, zero_count())
+        distance = 0 if first.kind == "learning_rate" else first.value
+        if first.kind == "heuristic":
+            distance = distance * (1 + norm(weights))
+        return DoGState(weights, scalar(distance, weights), scalar(0, weights))
+
+    def _advance(
+        self, grads: PyTree, state: DoGState, view: View
+    ) -> tuple[PyTree, DoGState]:
+        grads = view.penalized(grads)
+        distance = sqrt(_squared_distance(view.weights, state.init_params))
+        distance = jnp.maximum(state.max_dist, distance)
+        size = norm(grads)
+        root = jnp.hypot(sqrt(state.sum_sq_norm_grads + self.eps), size)
+        rate = divide(distance, root)
+        if self.init_step.kind == "learning_rate":
+            rate = jnp.where(distance == 0, at(self.init_step, state.count).value, rate)
+        seen = saturated(state.sum_sq_norm_grads + size**2)
+        steps = view.steps(grads, self.learning_rate * rate, None)
+        return steps, DoGState(None, distance, seen)
+
+
+class DoWGState(AbstractCountedState):
+    """As `DoGState`, but the distance is squared and the gradients are weighted."""
+
+    init_params: PyTree
+    weighted_sq_norm_grads: Float[Array, ""]
+    estim_sq_dist: Float[Array, ""]
+
+
+class DoWG(AbstractGlobal[DoWGState]):
+    r"""`DoG` with each gradient weighted by the distance travelled until then.
+
+    $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + r^2 \|g\|^2, \qquad
+    u = \frac{r^2 g}{\sqrt{G} + \epsilon}$$
+
+    From Khaled et al., *DoWG Unleashed*, arXiv 2305.16284.
+
+    Args:
+        learning_rate: A factor on the step.
+        init_estim_sq_dist: The first $r^2$; by default, `eps`.
+        eps: $\epsilon$.
+        weight_decay: An L2 penalty, which is added to the gradient as in Optax.
+        mask: The leaves that decay; by default, all.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.DoWG(init_estim_sq_dist=0.25, eps=0.0), jnp.array(4.0)
+        >>> print(opt.step(w, w, opt.init(w))[0])
+        3.5
+    """
+
+    learning_rate: NonNegative = 1.0
+    init_estim_sq_dist: Positive | None = None
+    eps: NonNegative = 1e-4
+    weight_decay: NonNegative | None = None
+    mask: Mask = mask_field()
+
+    bounds_gradients: ClassVar[bool] = False
+
+    def _start(self, weights: PyTree, key: Array | None) -> DoWGState:
+        first = self.eps if self.init_estim_sq_dist is None else self.init_estim_sq_dist
+        return DoWGState(weights, scalar(0, weights), scalar(first, weights))
+
+    def _advance(
+        self, grads: PyTree, state: DoWGState, view: View
+    ) -> tuple[PyTree, DoWGState]:
+        grads = view.penalized(grads)
+        squared = _squared_distance(view.weights, state.init_params)
+        squared = jnp.maximum(state.estim_sq_dist, squared)
+        size = sqrt(squared) * norm(grads)
+        root = jnp.hypot(sqrt(state.weighted_sq_norm_grads), size)
+        rate = self.learning_rate * divide(squared, root + self.eps)
+        seen = saturated(state.weighted_sq_norm_grads + size**2)
+        return view.steps(grads, rate, None), DoWGState(None, seen, squared)

@@ -1,0 +1,183 @@
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from .._core.arrays import like, widen, zeros_like
+from .._core.bridge import FromOptax
+from .._core.fields import NonNegative, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import divide
+from .._core.scalars import dot, scalar
+from .._core.state import SUMMARY, AbstractCountedState
+from .._core.trees import each
+from ..tree._norm import norm
+from ._global import AbstractGlobal, View
+
+_ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
+
+
+class LBFGSState(AbstractCountedState):
+    """The state of `LBFGS`.
+
+    Attributes:
+        params: The previous step's weights.
+        updates: The previous step's gradient.
+        diff_params_memory: The last changes $s$ in the weights, in a ring on axis 0.
+        diff_updates_memory: The changes $y$ in the gradient that went with them.
+        weights_memory: The inverse of each pair's inner product.
+        linesearch_state: The line search's own, or `None`.
+    """
+
+    params: PyTree
+    updates: PyTree
+    diff_params_memory: PyTree = eqx.field(metadata=SUMMARY)
+    diff_updates_memory: PyTree = eqx.field(metadata=SUMMARY)
+    weights_memory: Float[Array, " memory_size"]
+    linesearch_state: Any
+
+
+def _two_loops(
+    vector: PyTree, s: PyTree, y: PyTree, rho: Array, scale: Any, oldest: Array
+) -> PyTree:
+    """`vector` times the inverse Hessian that the pairs make of `scale`."""
+
+    def row(memory: PyTree, i: Array) -> PyTree:
+        return each(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), memory)
+
+    def add(vector: PyTree, factor: Array, other: PyTree) -> PyTree:
+        return each(lambda v, x: like(v + factor * x, v), vector, other)
+
+    def backward(vector: PyTree, i: Array) -> tuple[PyTree, Array]:
+        alpha = rho[i] * dot(vector, row(s, i))
+        return add(vector, -alpha, row(y, i)), alpha
+
+    def forward(vector: PyTree, pair: tuple[Array, Array]) -> tuple[PyTree, None]:
+        i, alpha = pair
+        return add(vector, alpha - rho[i] * dot(vector, row(y, i)), row(s, i)), None
+
+    order = (oldest + jnp.arange(rho.size)) % rho.size
+    vector, alphas = lax.scan(backward, vector, order, reverse=True)
+    vector = each(lambda v: like(scale * v, v), vector)
+    return lax.scan(forward, vector, (order, alphas))[0]
+
+
+class LBFGS(AbstractGlobal[LBFGSState]):
+    r"""A quasi-Newton method for losses without noise, with a line search.
+
+    $u = H g$, where the last changes $s$ in the weights and $y$ in the gradient give
+
+    $$H \leftarrow (I - \rho s y^\top) H (I - \rho y s^\top) + \rho s s^\top, \qquad
+    \rho = 1 / y^\top s$$
+
+    The line search needs the extra arguments `value`, `grad` and `value_fn`, which
+    `make_step` passes. In a loop of your own, `optax.value_and_grad_from_state` reads
+    the search's last evaluation from this state. A derivative through a step takes the
+    length that the search chose as a constant.
+
+    From Liu and Nocedal, *On the limited memory BFGS method for large scale
+    optimization*, 1989.
+
+    Args:
+        learning_rate: A factor on the direction, before the search.
+        memory_size: How many pairs are kept.
+        scale_init_precond: Whether $H$ starts at $y^\top s / y^\top y$, or else at 1.
+        linesearch: One of Optax's, or `None`. By default it is the zoom search.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.LBFGS(), jnp.zeros(2)
+        >>> step = eqopt.make_step(lambda w: jnp.sum((w - 3) ** 2), opt)
+        >>> state = opt.init(w)
+        >>> for _ in range(3):
+        ...     w, state, loss = step(w, state)
+        >>> print(f"{w[0]:.3f} {w[1]:.3f}")
+        3.000 3.000
+    """
+
+    learning_rate: NonNegative | None = None
+    memory_size: Size = eqx.field(default=10, static=True)
+    scale_init_precond: bool = eqx.field(default=True, static=True)
+    linesearch: optax.GradientTransformation | None = eqx.field(
+        default=_ZOOM, static=True
+    )
+    _: KW_ONLY
+    weight_decay: NonNegative = 0.0
+    mask: Mask = mask_field()
+
+    def _start(self, weights: PyTree, key: Array | None) -> LBFGSState:
+        def memory(weight: Array) -> Array:
+            return lax.broadcast(zeros_like(weight), (self.memory_size,))
+
+        search_state = None
+        if self.linesearch is not None and jax.tree.leaves(weights):
+            search_state = FromOptax(self.linesearch)._init(weights, weights, None)
+            if optax.tree.get(search_state, "learning_rate") is None:
+                raise ValueError(
+                    "LBFGS: `linesearch` must keep the length that it finds as the "
+                    "`learning_rate` of its state, as Optax's line searches do."
+                )
+        return LBFGSState(
+            weights,
+            jax.tree.map(zeros_like, weights),
+            jax.tree.map(memory, weights),
+            jax.tree.map(memory, weights),
+            jnp.zeros(self.memory_size, scalar(0, weights).dtype),
+            search_state,
+        )
+
+    def _advance(
+        self, grads: PyTree, state: LBFGSState, view: View
+    ) -> tuple[PyTree, LBFGSState]:
+        is_first, newest = state.count == 0, (state.count - 1) % self.memory_size
+
+        def change(new: Array, old: Array) -> Array:
+            return like(jnp.where(is_first, 0, new - old), old)
+
+        def remember(x: Array, memory: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(memory, x, newest, 0)
+
+        weights = view.weights
+        s, y = each(change, weights, state.params), each(change, grads, state.updates)
+        curvature, size = dot(s, y), dot(y, y)
+        rho = state.weights_memory.at[newest].set(divide(1, curvature))
+        s = each(remember, s, state.diff_params_memory)
+        y = each(remember, y, state.diff_updates_memory)
+        scale = 1
+        if self.scale_init_precond:
+            scale = jnp.where(size > 0, divide(curvature, size), 1)
+            first = 1 / jnp.maximum(1, norm(lax.stop_gradient(grads)))
+            scale = jnp.where(is_first, first, scale)
+        directions = _two_loops(grads, s, y, rho, scale, state.count)
+
+        rate = 1.0 if self.learning_rate is None else self.learning_rate
+        search_state = state.linesearch_state
+        if search_state is not None:
+            search_state = self._search(directions, rate, search_state, view)
+            rate = rate * optax.tree.get(search_state, "learning_rate")
+        steps = view.steps(directions, rate, self.weight_decay)
+        return steps, LBFGSState(weights, grads, s, y, rho, search_state)
+
+    def _search(self, directions: PyTree, rate: Any, state: Any, view: View) -> Any:
+        def fill(weight: Array, x: Array | None) -> Array:
+            return jnp.zeros_like(weight) if x is None else like(x, weight)
+
+        assert self.linesearch is not None
+        value, value_fn = view.value, view.objective()
+        view.call.need_extra(self, "grad")
+        weights = jax.tree.map(widen, view.params)
+        grad = each(fill, weights, view.call.extra_for(view.params)["grad"])
+        updates = each(fill, weights, each(lambda u: -rate * u, directions))
+        # The search is a `while_loop`, which has no reverse derivative.
+        updates, weights, value, grad = lax.stop_gradient(
+            (updates, weights, value, grad)
+        )
+        _, state = optax.with_extra_args_support(self.linesearch).update(
+            updates, state, weights, value=value, grad=grad, value_fn=value_fn
+        )
+        return lax.stop_gradient(state)

@@ -1,0 +1,171 @@
+"""Momentum with a Polyak step on a running linear model of the loss."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.arrays import zeros_like
+from .._core.fields import Decay, Hyper, NonNegative
+from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.rule import Counted
+from .._core.scalars import dot, scalar
+from .._core.state import AbstractCountedState
+from .._core.trees import each
+from ._global import NEGLIGIBLE, AbstractGlobal, View, real_zeros_like
+
+
+class MomoState(AbstractCountedState):
+    """Averages of the gradient, the loss and `<g, w>`; and the loss's lower bound."""
+
+    exp_avg: PyTree
+    barf: Float[Array, ""]
+    gamma: Float[Array, ""]
+    lb: Float[Array, ""]
+
+
+class MomoAdamState(AbstractCountedState):
+    """As `MomoState`, with the average squared gradient."""
+
+    exp_avg: PyTree
+    exp_avg_sq: PyTree
+    barf: Float[Array, ""]
+    gamma: Float[Array, ""]
+    lb: Float[Array, ""]
+
+
+class _AbstractMomo(AbstractGlobal[Counted]):
+    learning_rate: eqx.AbstractVar[Any]
+    lower_bound: eqx.AbstractVar[Any]
+    adapt_lower_bound: eqx.AbstractVar[bool]
+
+    # The step solves a problem in which every weight decays alike.
+    mask: ClassVar[None] = None  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def _scalars(self, weights: PyTree) -> list[Array]:
+        return [scalar(x, weights) for x in (0, 0, self.lower_bound)]
+
+    def _model_step(
+        self,
+        grads: PyTree,
+        mean: PyTree,
+        directions: PyTree,
+        state: MomoState | MomoAdamState,
+        view: View,
+        decay: Any,
+        mass: Any,
+    ) -> tuple[PyTree, list[Array]]:
+        """The steps and the scalars. The averages' weights add up to `mass`."""
+        weights, rate = view.weights, self.learning_rate
+        barf = ema(state.barf, view.value, decay)
+        gamma = ema(state.gamma, dot(grads, weights), decay)
+        here, slope = dot(mean, weights), dot(mean, directions)
+        shrink = 1 + rate * self.weight_decay
+        height = shrink * (barf - gamma) + here
+        bound = self.lower_bound
+        if self.adapt_lower_bound:
+            lowered = jnp.maximum(height / (2 * mass * shrink), bound)
+            bound = jnp.where(height < shrink * mass * state.lb, lowered, state.lb)
+        gap = jnp.maximum(height - shrink * mass * bound, 0)
+        tau = divide(gap, jnp.where(slope <= NEGLIGIBLE, 0, slope))
+        tau = jnp.minimum(rate / mass, tau)
+        if self.adapt_lower_bound:
+            reached = (barf + here - gamma - tau * slope / 2) / mass
+            bound = jnp.maximum(reached, self.lower_bound)
+        share = divide(tau, rate)
+        directions = each(lambda u: share * u, directions)
+        steps = view.steps(directions, rate, self.weight_decay / shrink)
+        return steps, [barf, gamma, scalar(bound, weights)]
+
+
+class Momo(_AbstractMomo[MomoState]):
+    r"""Momentum that stops where a model of the loss meets the loss's lower bound.
+
+    It needs the loss, as the extra argument `value`. With averages $m$ of $g$,
+    $\bar f$ of the loss and $\gamma$ of $\langle g, w \rangle$, and no weight decay:
+
+    $$w \leftarrow w - \min\left(\eta,
+    \frac{(\bar f + \langle m, w \rangle - \gamma - f_*)_+}{\|m\|^2}\right) m$$
+
+    From Schaipp et al., *MoMo: Momentum Models for Adaptive Learning Rates*,
+    arXiv 2305.07583.
+
+    Args:
+        learning_rate: $\eta$, a cap on the rate.
+        beta: The decay of the averages.
+        lower_bound: $f_*$.
+        weight_decay: It applies to every leaf.
+        adapt_lower_bound: Whether to estimate $f_*$, from `lower_bound` up.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.Momo(), jnp.array(2.0)
+        >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0])
+        1.0
+    """
+
+    learning_rate: NonNegative = 1.0
+    beta: Decay = 0.9
+    lower_bound: Hyper = 0.0
+    weight_decay: NonNegative = 0.0
+    adapt_lower_bound: bool = eqx.field(default=False, static=True)
+
+    def _start(self, weights: PyTree, key: Array | None) -> MomoState:
+        return MomoState(jax.tree.map(zeros_like, weights), *self._scalars(weights))
+
+    def _advance(
+        self, grads: PyTree, state: MomoState, view: View
+    ) -> tuple[PyTree, MomoState]:
+        decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
+        mean = each(lambda g, m: ema(m, g, decay), grads, state.exp_avg)
+        steps, scalars = self._model_step(grads, mean, mean, state, view, decay, 1)
+        return steps, MomoState(mean, *scalars)
+
+
+class MomoAdam(_AbstractMomo[MomoAdamState]):
+    r"""`Momo` along Adam's direction. It needs the extra argument `value`.
+
+    With $D = \sqrt{v / (1 - \beta_2^t)} + \epsilon$, $\rho = 1 - \beta_1^t$, and no
+    weight decay:
+
+    $$w \leftarrow w - \min\left(\frac{\eta}{\rho},
+    \frac{(\bar f + \langle m, w \rangle - \gamma - \rho f_*)_+}
+    {\langle m, m / D \rangle}\right) \frac{m}{D}$$
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.MomoAdam(10.0), jnp.array(2.0)
+        >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0].round(3))
+        1.0
+    """
+
+    learning_rate: NonNegative = 1e-2
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    lower_bound: Hyper = 0.0
+    weight_decay: NonNegative = 0.0
+    adapt_lower_bound: bool = eqx.field(default=False, static=True)
+
+    def _start(self, weights: PyTree, key: Array | None) -> MomoAdamState:
+        return MomoAdamState(
+            jax.tree.map(zeros_like, weights),
+            jax.tree.map(real_zeros_like, weights),
+            *self._scalars(weights),
+        )
+
+    def _advance(
+        self, grads: PyTree, state: MomoAdamState, view: View
+    ) -> tuple[PyTree, MomoAdamState]:
+        def direction(m: Array, v: Array, t: Array) -> Array:
+            return divide(m, sqrt(debias(v, self.b2, t)) + self.eps)
+
+        mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
+        square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
+        directions = each(direction, mean, square, view.ages)
+        steps, scalars = self._model_step(
+            grads, mean, directions, state, view, self.b1, 1 - self.b1**view.t
+        )
+        return steps, MomoAdamState(mean, square, *scalars)

@@ -1,0 +1,94 @@
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.fields import Decay, NonNegative, Number, Positive, Schedule
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, bounded, divide, ema, sqrt
+from .._core.scalars import dot, saturated, total
+from .._core.state import AbstractCountedState
+from .._core.trees import each
+from ._distance import AbstractDistanceAdam
+from ._global import View
+
+
+class ProdigyState(AbstractCountedState):
+    """$m$, $v$, $s$, $w_0$, $d$ and $r$ of `Prodigy`, in that order."""
+
+    exp_avg: PyTree
+    exp_avg_sq: PyTree
+    grad_sum: PyTree
+    params0: PyTree
+    estim_lr: Float[Array, ""]
+    numerator_weighted: Float[Array, ""]
+
+
+class Prodigy(AbstractDistanceAdam[ProdigyState]):
+    r"""AdamW that learns its rate, and finds it sooner than `DAdaptAdamW` does.
+
+    With $\gamma = d \eta \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$, and Adam's averages
+    $m$ of $d g$ and $v$ of $|d g|^2$:
+
+    $$r \leftarrow \beta_3 r + \frac{\gamma d}{d_0} \langle g, w_0 - w \rangle, \qquad
+    s \leftarrow \beta_3 s + \frac{\gamma d}{d_0} g$$
+
+    $$d \leftarrow \max\left(d, \frac{c r}{\|s\|_1}\right), \qquad
+    w \leftarrow w - \gamma \left(\frac{m}{\sqrt v + d \epsilon} + \lambda w\right)$$
+
+    From Mishchenko and Defazio, *Prodigy: An Expeditiously Adaptive Parameter-Free
+    Learner*, arXiv 2306.06101.
+
+    Args:
+        learning_rate: $\eta$. Leave it at 1, or give a schedule that peaks there.
+        betas: $\beta_1$ and $\beta_2$.
+        beta3: By default, $\sqrt{\beta_2}$.
+        eps: $\epsilon$.
+        estim_lr0: $d_0$, the first $d$.
+        estim_lr_coef: $c$.
+        weight_decay: $\lambda$.
+        safeguard_warmup: Whether $s$ uses $d$ for $\gamma$, so that a warm-up does not
+            inflate $d$.
+        weight_decay_mask: The leaves that decay; by default, all.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Prodigy(weight_decay=0.1)
+    """
+
+    learning_rate: NonNegative = 1.0
+    betas: tuple[Number | Schedule, Number | Schedule] = (0.9, 0.999)
+    beta3: Decay | None = None
+    eps: NonNegative = 1e-8
+    estim_lr0: Positive = 1e-6
+    estim_lr_coef: Positive = 1.0
+    weight_decay: NonNegative = 0.0
+    safeguard_warmup: bool = eqx.field(default=False, static=True)
+    weight_decay_mask: Mask = mask_field()
+
+    def _start(self, weights: PyTree, key: Array | None) -> ProdigyState:
+        return ProdigyState(params0=weights, **self._fresh(weights))
+
+    def _advance(
+        self, grads: PyTree, state: ProdigyState, view: View
+    ) -> tuple[PyTree, ProdigyState]:
+        def direction(m: Array, v: Array, t: Array) -> Array:
+            # 1, except for a leaf that joined late and has a bias of its own.
+            own = divide(self._rate(d, state.count, t), rate)
+            return own * divide(m, sqrt(v) + distance * self.eps)
+
+        (b1, b2), d = self._betas(state.count), state.estim_lr
+        b3 = b2**0.5 if self.beta3 is None else self.beta3
+        rate, growth = self._rate(d, state.count, view.t), d / self.estim_lr0
+        back = each(lambda w, w0: w0 - w, view.weights, state.params0)
+        numerator = b3 * state.numerator_weighted + growth * rate * dot(grads, back)
+        numerator = saturated(numerator)
+        share = growth * (d if self.safeguard_warmup else rate)
+        grad_sum = each(lambda g, s: b3 * s + share * g, grads, state.grad_sum)
+        estimate = self.estim_lr_coef * divide(numerator, total(jnp.abs, grad_sum))
+        distance = jnp.maximum(d, estimate)
+        scaled = each(lambda g: bounded(d * g), grads)
+        mean = each(lambda g, m: ema(m, g, b1), scaled, state.exp_avg)
+        square = each(lambda g, v: ema(v, abs2(g), b2), scaled, state.exp_avg_sq)
+        directions = each(direction, mean, square, view.ages)
+        steps = view.steps(directions, rate, self.weight_decay)
+        return steps, ProdigyState(mean, square, grad_sum, None, distance, numerator)

@@ -1,0 +1,147 @@
+import dataclasses
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.arrays import like, widen, zeros_like
+from .._core.bridge import as_optimizer
+from .._core.call import Call, Want
+from .._core.fields import Decay, NonNegative, Positive, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import debias, divide, ema
+from .._core.optimizer import AbstractOptimizer, AbstractStage
+from .._core.random import KeyData, draw, key_data
+from .._core.scalars import saturated
+from .._core.state import AbstractCountedState, AbstractState
+from .._core.trees import each
+from .._transforms.clip import clipped
+from ..control import maybe_do
+from ._global import AbstractGlobal, View, real_zeros_like
+
+
+class HutchinsonState(AbstractState):
+    """`key` is the data of the next estimate's key."""
+
+    key: KeyData
+
+
+class Hutchinson(AbstractStage[HutchinsonState]):
+    """An unbiased estimate of the Hessian's diagonal: `z * (H @ z)`, for signs `z`."""
+
+    flattenable: ClassVar[bool] = True
+
+    def _init(
+        self, params: PyTree, model: PyTree, key: Array | None
+    ) -> HutchinsonState:
+        return HutchinsonState(key_data(0 if key is None else key))
+
+    def _apply(
+        self, grads: PyTree, state: HutchinsonState, params: PyTree, call: Call
+    ) -> tuple[PyTree, HutchinsonState]:
+        def sign(key: Array, weight: Array) -> Array:
+            signs = jax.random.rademacher(key, weight.shape, jnp.float32)
+            return signs.astype(weight.dtype)
+
+        weights = jax.tree.map(widen, params)
+        signs, key = draw(sign, state.key, weights)
+        _, product = jax.jvp(jax.grad(call.extra["obj_fn"]), (weights,), (signs,))
+        return jax.tree.map(jnp.multiply, product, signs), HutchinsonState(key)
+
+
+class SophiaState(AbstractCountedState):
+    """The averages of the gradient, `mu`, and of the Hessian's diagonal, `nu`."""
+
+    mu: PyTree
+    nu: PyTree
+    hessian_fn_state: Any
+
+
+class Sophia(AbstractGlobal[SophiaState]):
+    r"""Divide the average gradient by the Hessian's diagonal $h$, and clip the result.
+
+    $$u = \text{clip}\left(\frac{m / (1 - \beta_1^t)}{\max(\gamma h, \epsilon)},
+    \rho\right)$$
+
+    It needs the loss as a function of the model: the extra argument `obj_fn`, or else
+    `value_fn`, which `make_step` passes.
+
+    From Liu et al., *Sophia: A Scalable Stochastic Second-order Optimizer for Language
+    Model Pre-training*, arXiv 2305.14342.
+
+    Args:
+        learning_rate: The learning rate.
+        b1: The decay of $m$.
+        b2: The decay of $h$.
+        eps: $\epsilon$.
+        weight_decay: Decoupled weight decay.
+        weight_decay_mask: The leaves that decay; by default, all.
+        gamma: $\gamma$.
+        clip_threshold: $\rho$, or `None` not to clip.
+        update_interval: The number of steps from one estimate of $h$ to the next.
+        hessian_diagonal_fn: A transformation whose updates are that estimate. By
+            default it is Hutchinson's, which draws from the `key` given to `init`.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.Sophia(0.5, weight_decay=0.0), jnp.array(2.0)
+        >>> print(eqopt.make_step(jnp.square, opt)(w, opt.init(w))[0])
+        1.5
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.965
+    b2: Decay = 0.99
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 1e-4
+    weight_decay_mask: Mask = mask_field()
+    gamma: NonNegative = 0.01
+    clip_threshold: Positive | None = 1.0
+    update_interval: Size = 10
+    hessian_diagonal_fn: AbstractOptimizer[Any] = eqx.field(
+        default=Hutchinson(), converter=as_optimizer
+    )
+
+    @property
+    def mask(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.weight_decay_mask
+
+    def _start(self, weights: PyTree, key: Array | None) -> SophiaState:
+        return SophiaState(
+            jax.tree.map(zeros_like, weights),
+            jax.tree.map(real_zeros_like, weights),
+            self.hessian_diagonal_fn._init(weights, weights, key),
+        )
+
+    def _advance(
+        self, grads: PyTree, state: SophiaState, view: View
+    ) -> tuple[PyTree, SophiaState]:
+        def direction(m: Array, h: Array, t: Array) -> Array:
+            u = divide(debias(m, self.b1, t), jnp.maximum(self.gamma * h, self.eps))
+            return u if self.clip_threshold is None else clipped(u, self.clip_threshold)
+
+        def blend(_: Array, h: Array, estimate: Array) -> Array:
+            return like(ema(h, saturated(estimate.real), self.b2), h)
+
+        def refresh(carry: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
+            nu, fn_state = carry
+            estimate, fn_state = self.hessian_diagonal_fn._apply(
+                grads, fn_state, view.params, call
+            )
+            return eqx.combine(each(blend, grads, nu, estimate), nu), fn_state
+
+        view.call.need_params(self)
+        name = "value_fn" if view.call.extra.get("obj_fn") is None else "obj_fn"
+        extra = {**view.call.extra, "obj_fn": view.objective(name)}
+        call = dataclasses.replace(view.call, want=Want.UPDATES, extra=extra)
+        mu = each(lambda g, m: ema(m, g, self.b1), grads, state.mu)
+        directions = each(direction, mu, state.nu, view.ages)
+        nu, fn_state = maybe_do(
+            state.count % self.update_interval == 0,
+            refresh,
+            (state.nu, state.hessian_fn_state),
+        )
+        steps = view.steps(directions, self.learning_rate, self.weight_decay)
+        return steps, SophiaState(mu, nu, fn_state)

@@ -1,0 +1,41 @@
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._core.fields import NonNegative
+from .._core.rule import AbstractScaling, Leaf
+from .._core.scalars import scalar
+from .._core.state import CountState
+
+
+def clipped(x: Array, limit: Any) -> Array:
+    if jnp.iscomplexobj(x):
+        return lax.complex(clipped(x.real, limit), clipped(x.imag, limit))
+    limit = scalar(limit, x)
+    return jnp.clip(x, -limit, limit)
+
+
+class Clip(AbstractScaling[CountState]):
+    """Clamp each element to `[-max_delta, max_delta]`; a complex one, in each part.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, g = eqopt.Clip(1.0), jnp.array([0.5, -3.0])
+        >>> print(opt.update(g, opt.init(g))[0])
+        [ 0.5 -1. ]
+    """
+
+    max_delta: NonNegative
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> CountState:
+        return CountState()
+
+    def direction(
+        self, grad: Array, state: CountState, leaf: Leaf
+    ) -> tuple[Array, CountState]:
+        return clipped(grad, self.max_delta), state

@@ -1,0 +1,126 @@
+"""Stages that treat the weights going into each unit of a layer together."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PyTree
+
+from .._core.arrays import like, widen
+from .._core.call import Call
+from .._core.fields import NonNegative
+from .._core.layers import matrices, owners
+from .._core.numerics import abs2, sqrt
+from .._core.trees import leaves, quoted
+from ._stateless import AbstractStateless
+
+Axes = tuple[int, ...]
+
+
+def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list[Array]:
+    """The norms along `axes`. Only an overflow costs a second pass."""
+
+    def norms(scale: float) -> list[Array]:
+        def one(path: KeyPath, x: Array) -> Array:
+            x = widen(x) if scale == 1 else widen(x) * scale
+            return sqrt(jnp.sum(abs2(x), axes[path], keepdims=True)) / scale
+
+        return [one(path, x) for path, x in arrays.items()]
+
+    plain = norms(1)
+    is_fine = jnp.isfinite(sum(map(jnp.sum, plain)))
+    return lax.cond(is_fine, lambda: plain, lambda: norms(2.0**-80))
+
+
+class AdaptiveGradClip(AbstractStateless):
+    r"""Clip each unit's gradient to a share of the norm of that unit's weights.
+
+    $$g_i \leftarrow g_i \min\left(1,
+    \frac{\lambda \max(\|w_i\|, \epsilon)}{\|g_i\|}\right)$$
+
+    In Equinox's layers a unit is one output's row or filter, a vector is one unit, and
+    stacked layers are kept apart. Other arrays are read as Optax reads them, with the
+    outputs last: `(in, out)`.
+
+    From Brock et al., *High-Performance Large-Scale Image Recognition Without
+    Normalization*, arXiv 2102.06171.
+
+    Args:
+        clipping: $\lambda$.
+        eps: $\epsilon$, which lets weights leave zero.
+        axis: The axes to take the norms along, for every leaf, in place of the above.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.AdaptiveGradClip(0.5), jnp.array([0.0, 2.0])
+        >>> print(opt.update(jnp.array([8.0, 0.0]), opt.init(w), w)[0])
+        [1. 0.]
+    """
+
+    clipping: NonNegative
+    eps: NonNegative = 1e-3
+    axis: int | tuple[int, ...] | None = eqx.field(default=None, static=True)
+
+    def _axes(self, path: KeyPath, x: Array, owner: Any, is_matrix: bool) -> Axes:
+        if self.axis is not None:
+            axes = (self.axis,) if isinstance(self.axis, int) else self.axis
+            if not all(-x.ndim <= axis < x.ndim for axis in axes):
+                raise ValueError(
+                    f"AdaptiveGradClip: `axis` is {self.axis}, but {quoted(path)} has "
+                    f"shape {x.shape}. Choose the leaves with a `Masked`."
+                )
+            return axes
+        if owner is not None:
+            layer, stacked = owner
+            if isinstance(layer, eqx.nn.Embedding):  # its inputs come first
+                return (stacked,)
+            return tuple(range(stacked + is_matrix, x.ndim))
+        if sum(size != 1 for size in x.shape) <= 1:
+            return tuple(range(x.ndim))
+        return (0,) if x.ndim <= 3 else tuple(range(x.ndim - 1))
+
+    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
+        def clip(grad: Array, size: Array, weight_size: Array) -> Array:
+            limit = self.clipping * jnp.maximum(weight_size, self.eps)
+            factor = jnp.where(size < limit, 1, limit / jnp.maximum(size, 1e-6))
+            return like(factor * grad, widen(grad))
+
+        call.need_params(self)
+        known, wide = owners(call.model), matrices(call.model)
+        given, weights = leaves(grads), leaves(params)
+        axes = {p: self._axes(p, weights[p], known.get(p), p in wide) for p in given}
+        sizes = _unit_norms(given, axes)
+        weight_sizes = _unit_norms({path: weights[path] for path in given}, axes)
+        clipped = map(clip, given.values(), sizes, weight_sizes)
+        return call.emit(jax.tree.structure(grads).unflatten(clipped), params)
+
+
+class Centralize(AbstractStateless):
+    r"""Subtract from each output's row or filter of gradients its mean.
+
+    $$g_i \leftarrow g_i - \text{mean}(g_i)$$
+
+    Arrays are read as `(out, ...)`. Vectors stay as they are, and so do the biases of
+    Equinox's convolutions and of stacked layers.
+
+    From Yong et al., *Gradient Centralization*, arXiv 2004.01461.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, g = eqopt.Centralize(), jnp.array([[1.0, 3.0]])
+        >>> print(opt.update(g, opt.init(g))[0])
+        [[-1.  1.]]
+    """
+
+    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
+        def centre(path: KeyPath, grad: Array) -> Array:
+            grad, (_, stacked) = widen(grad), known.get(path, (None, 0))
+            if path not in wide:
+                return grad
+            return grad - grad.mean(range(stacked + 1, grad.ndim), keepdims=True)
+
+        known, wide = owners(call.model), matrices(call.model)
+        return call.emit(jax.tree.map_with_path(centre, grads), params)

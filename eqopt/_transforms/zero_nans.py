@@ -1,0 +1,38 @@
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.rule import AbstractScaling, Leaf
+from .._core.state import SUMMARY, AbstractCountedState
+
+
+class ZeroNaNsState(AbstractCountedState):
+    """`found_nan` says, for each leaf, whether its last gradient held a NaN."""
+
+    found_nan: PyTree = eqx.field(metadata=SUMMARY)
+
+
+class ZeroNaNs(AbstractScaling[ZeroNaNsState]):
+    """Replace each NaN by zero. Infinities pass; `ApplyIfFinite` catches both.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, g = eqopt.ZeroNaNs(), jnp.array([1.0, jnp.nan])
+        >>> g, state = opt.update(g, opt.init(g))
+        >>> print(g, state.found_nan)
+        [1. 0.] True
+    """
+
+    flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False
+
+    def init_leaf(self, param: Array) -> ZeroNaNsState:
+        return ZeroNaNsState(jnp.zeros((), bool))
+
+    def direction(
+        self, grad: Array, state: ZeroNaNsState, leaf: Leaf
+    ) -> tuple[Array, ZeroNaNsState]:
+        is_nan = jnp.isnan(grad)
+        return jnp.where(is_nan, 0, grad), ZeroNaNsState(is_nan.any())
