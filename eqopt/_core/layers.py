@@ -23,6 +23,8 @@ def _rank(layer: Any, field: str) -> int | None:
             return len(layer.shape)
         case nn.GroupNorm() | nn.BatchNorm() | nn.PReLU():
             return 1
+        case nn.WeightNorm():
+            return 0 if layer.axis is None else _rank(layer.layer, layer.weight_name)
     return None
 
 
@@ -40,7 +42,8 @@ def owners(model: PyTree) -> dict[KeyPath, tuple[Any, int]]:
 def matrices(model: PyTree) -> frozenset[KeyPath]:
     """The leaves with two or more axes of their own.
 
-    A convolution's bias has them, `(out, 1, 1)`, only so as to broadcast.
+    A convolution's bias, `(out, 1, 1)`, and `WeightNorm`'s gain have them only so as to
+    broadcast.
     """
     known = owners(model)
 
@@ -49,7 +52,7 @@ def matrices(model: PyTree) -> frozenset[KeyPath]:
         is_conv = isinstance(layer, nn.Conv | nn.ConvTranspose)
         if is_conv and dotted(path[-1:]) == "bias":
             return False
-        return array.ndim - stacked >= 2
+        return array.ndim - stacked >= 2 and not isinstance(layer, nn.WeightNorm)
 
     arrays = leaves(trainable(model))
     return frozenset(path for path, array in arrays.items() if is_matrix(path, array))

@@ -1,0 +1,25 @@
+"""Small pieces of linear algebra on one matrix, which may be complex."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._core.numerics import abs2, sqrt
+
+
+def adjoint(x: Array) -> Array:
+    return x.mT.conj()
+
+
+def peak(*xs: Array) -> Array:
+    """The largest magnitude, or 1 if all are zero, as a constant to scale by."""
+    top = jnp.array([jnp.abs(lax.stop_gradient(x)).max() for x in xs]).max()
+    # The reciprocals of both limits are normal numbers, which are not flushed to zero.
+    tiny = jnp.finfo(top.dtype).tiny
+    return jnp.where(top == 0, 1, jnp.clip(top, tiny, 1 / tiny))
+
+
+def frobenius(x: Array) -> Array:
+    """The norm, safe from overflow without a branch, which `vmap` would not skip."""
+    scale = peak(x)
+    return scale * sqrt(abs2(x * (1 / scale)).sum())

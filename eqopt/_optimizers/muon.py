@@ -1,0 +1,122 @@
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import equinox as eqx
+from jaxtyping import Array
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import ema
+from .._core.optimizer import AbstractOptimizer
+from .._core.views import Layout, Views, views_field
+from ._matrix import (
+    AbstractMatrixRule,
+    AbstractMatrixState,
+    Matrix,
+    State,
+    fallback_field,
+)
+from .orthogonalize import NewtonSchulz
+
+ShapeScale: TypeAlias = Literal["original", "match_adamw", "spectral"]
+
+
+def orthogonalize_field() -> Any:
+    def convert(fn: Any) -> Any:
+        if isinstance(fn, type):
+            raise TypeError(
+                f"`orthogonalize` is the class {fn.__name__}; pass an instance, "
+                f"{fn.__name__}()."
+            )
+        return fn
+
+    return eqx.field(default=NewtonSchulz(), converter=convert)
+
+
+class MuonState(AbstractMatrixState):
+    """The momentum `mu` of the matrices, and the state of the `fallback`."""
+
+
+class AbstractMuon(AbstractMatrixRule[State]):
+    momentum: eqx.AbstractVar[Any]
+    nesterov: eqx.AbstractVar[bool]
+    scale: eqx.AbstractVar[ShapeScale]
+
+    _bounds_gradients: ClassVar[bool] = False
+
+    @property
+    def _fallback_rate(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        # The ratio of the other scales to "match_adamw" at a width of about 1000.
+        return 1.0 if self.scale == "match_adamw" else 0.15
+
+    def _average(
+        self, grad: Array, state: State, t: Array, layout: Layout
+    ) -> tuple[tuple[Array, ...], State]:
+        mu = ema(state.mu, grad, self.momentum)
+        ahead = ema(mu, grad, self.momentum) if self.nesterov else mu
+        return (ahead,), dataclasses.replace(state, mu=mu)
+
+    def _scaled(self, x: Array) -> Array:
+        rows, columns = x.shape
+        match self.scale:
+            case "original":
+                return math.sqrt(max(1, rows / columns)) * x
+            case "match_adamw":
+                return 0.2 * math.sqrt(max(rows, columns)) * x
+            case "spectral":
+                return math.sqrt(rows / columns) * x
+
+
+class Muon(AbstractMuon[MuonState]):
+    r"""Step along the orthogonalised momentum of each matrix.
+
+    $$M \leftarrow \beta M + (1 - \beta) G, \qquad
+    U = s \cdot \text{orthogonalize}(\beta M + (1 - \beta) G)$$
+
+    From Keller Jordan's post on Muon. `"match_adamw"` is from *Muon is Scalable for LLM
+    Training*, arXiv 2502.16982.
+
+    Args:
+        learning_rate: About 0.02, or AdamW's with `scale="match_adamw"`.
+        momentum: $\beta$.
+        nesterov: If false, $M$ itself is orthogonalised.
+        weight_decay: Of the matrices, or of the leaves that `mask` picks.
+        scale: $s$ is $\sqrt{\max(1, \text{out} / \text{in})}$ for `"original"`,
+            $0.2 \sqrt{\max(\text{out}, \text{in})}$ for `"match_adamw"`, and
+            $\sqrt{\text{out} / \text{in}}$ for `"spectral"`.
+        orthogonalize: `NewtonSchulz`, `PolarExpress`, `ExactPolar`, or any function of
+            one matrix.
+        mask: The leaves that decay.
+        fallback: The optimizer of embeddings, vectors and scalars. By default AdamW at
+            0.15 times `learning_rate`, or with `"match_adamw"` at that rate itself.
+        views: From selectors to a `View`, or to `None` for the fallback.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.Muon(0.1, orthogonalize=eqopt.ExactPolar())
+        >>> w = jnp.diag(jnp.array([1.0, 5.0]))
+        >>> print(opt.step(w, w, opt.init(w))[0].diagonal())
+        [0.9 4.9]
+    """
+
+    learning_rate: NonNegative
+    momentum: Decay = 0.95
+    nesterov: bool = eqx.field(default=True, static=True)
+    weight_decay: NonNegative = 0.0
+    scale: ShapeScale = eqx.field(default="original", static=True)
+    orthogonalize: Callable[[Array], Array] = orthogonalize_field()
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> MuonState:
+        return MuonState(zeros)
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: MuonState, matrix: Matrix
+    ) -> tuple[Array, MuonState]:
+        return self._scaled(self.orthogonalize(*inputs)), state
