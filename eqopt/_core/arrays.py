@@ -68,6 +68,13 @@ def _is_committed(x: Any) -> bool:
     return is_concrete and x.committed
 
 
+def put_back(new: Array, old: Array) -> Array:
+    """A new weight where the old one lay: on automatic axes it may follow its state."""
+    if not _is_committed(new) or not _is_committed(old) or new.sharding == old.sharding:
+        return new
+    return jax.device_put(new, old.sharding)
+
+
 def settle(state: PyTree, params: PyTree) -> PyTree:
     """Give a new state what the state after a step will have.
 

@@ -41,6 +41,9 @@ def check_order(grads: PyTree, params: PyTree, state: PyTree, is_step: bool) -> 
     order = f"{_STEP}; {_UPDATE}." if is_step else f"{_UPDATE}; {_STEP}."
     if _holds_state(grads):
         raise TypeError(f"`grads` is an optimizer state. {order}")
+    functions = (any(map(callable, jax.tree.leaves(x))) for x in (grads, params))
+    if params is not None and tuple(functions) == (True, False):
+        raise TypeError(f"`grads` looks like the model, and `params` not. {order}")
     if _fits(grads, params):
         return
     if _holds_state(params) or (params is not None and _fits(grads, state)):
@@ -154,6 +157,12 @@ def _compare(
 def check_state(state: PyTree, fresh: PyTree) -> None:
     got, want = _outline(state), _outline(fresh)
     _compare(state, got, want, {**want, **got})
+
+
+def check_kind(state: PyTree, fresh: PyTree) -> None:
+    """Check `state` against a `fresh` one for another model, by their classes alone."""
+    ours = (p for p, node in nodes(fresh).items() if isinstance(node, AbstractState))
+    _compare(state, _outline(state), _outline(fresh), ours)
 
 
 def with_state(grads: PyTree, state: PyTree, fresh: PyTree) -> PyTree:

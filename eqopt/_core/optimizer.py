@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._typing import checked
 from . import checks
-from .arrays import like, settle
+from .arrays import like, put_back, settle
 from .call import Call, Want
 from .fields import AbstractChecked
 from .plan import Part, check_descent
@@ -82,7 +82,8 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
         # Returning untouched weights from the compiled function would copy them.
         old, structure = jax.tree.flatten(params)
         pairs = zip(weights, old, strict=True)
-        return structure.unflatten(w if new is None else new for new, w in pairs), state
+        merged = (w if new is None else put_back(new, w) for new, w in pairs)
+        return structure.unflatten(merged), state
 
     @abc.abstractmethod
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:

@@ -1,0 +1,92 @@
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.core
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from .._core.bridge import OptaxLike, as_optimizer
+from .._core.call import Call, Want, no_direction
+from .._core.optimizer import AbstractOptimizer
+from .._core.plan import Part
+from .._core.trees import each
+from .._core.wrapper import AbstractWrapper
+
+State = TypeVar("State")
+
+
+class ShardState(AbstractWrapper[State]):
+    """Split the state over a mesh axis while the weights stay replicated (ZeRO-1).
+
+    Each device steps its slice of each leaf, and the new weights are gathered. A leaf
+    is cut along its first axis that divides evenly, and stays whole if none does.
+    Weights that lie on no mesh are left alone. The state is `inner`'s.
+
+    From Rajbhandari et al., *ZeRO: Memory Optimizations Toward Training Trillion
+    Parameter Models*, arXiv 1910.02054.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+        axis_name: The mesh's data-parallel axis.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.ShardState(eqopt.AdamW(1e-3), "data")
+    """
+
+    inner: AbstractOptimizer[Any]
+    axis_name: str = eqx.field(static=True)
+
+    flattenable: ClassVar[bool] = False
+
+    def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, axis_name: str):
+        self.inner = as_optimizer(inner)
+        self.axis_name = axis_name
+
+    def _move(self, x: Array, weight: Array, split: bool) -> Array:
+        """`x` laid out as `weight` is, and if `split`, also cut over the axis."""
+        sharding, name = jax.typeof(weight).sharding, self.axis_name
+        mesh, spec = sharding.mesh, list(sharding.spec)
+        if mesh.empty:
+            return x
+        if name not in mesh.axis_names:
+            raise ValueError(
+                f"ShardState: `axis_name` is {name!r}, but the weights lie on a mesh "
+                f"with the axes {mesh.axis_names}."
+            )
+        if split and name not in jax.tree.leaves(spec):
+            sizes = enumerate(weight.shape)
+            free = [
+                i for i, n in sizes if spec[i] is None and n % mesh.shape[name] == 0
+            ]
+            for i in free[:1]:
+                spec[i] = name
+        if not isinstance(x, jax.core.Tracer):
+            return jax.device_put(
+                x, cast(Any, weight.sharding).update(spec=PartitionSpec(*spec))
+            )
+        target = NamedSharding(mesh, PartitionSpec(*spec))
+        if name in mesh.explicit_axes:
+            return jax.sharding.reshard(x, target)
+        return jax.lax.with_sharding_constraint(x, target)
+
+    def _split(self, tree: PyTree, params: PyTree) -> PyTree:
+        return each(lambda x, weight: self._move(x, weight, True), tree, params)
+
+    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+        return self.inner._init(self._split(params, params), model, key)
+
+    def _apply(
+        self, grads: PyTree, state: State, params: PyTree, call: Call
+    ) -> tuple[PyTree, State]:
+        if call.want is Want.STEPS:
+            raise no_direction()
+        results, state = self.inner._apply(
+            self._split(grads, params), state, self._split(params, params), call
+        )
+        return each(lambda x, w: self._move(x, w, False), results, params), state
+
+    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+        return [Part(self.inner, state, params)]
