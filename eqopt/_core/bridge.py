@@ -26,6 +26,7 @@ class FromOptax(AbstractStage[Any]):
 
     flattenable: ClassVar[bool] = True  # as in Optax, that is the user's word
     _descends: ClassVar[bool | None] = None
+    _reduces_examples: ClassVar[bool] = True  # as DP-SGD does
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
         weights = jax.tree.map(widen, params)

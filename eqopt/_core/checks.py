@@ -69,7 +69,7 @@ def _mismatch(problem: str) -> ValueError:
     )
 
 
-def _gradient(path: KeyPath, grad: Any, weight: Any) -> Any:
+def _gradient(path: KeyPath, grad: Any, weight: Any, per_example: bool) -> Any:
     if grad is None or (eqx.is_array(grad) and grad.dtype == jax.dtypes.float0):
         return None
     if not eqx.is_inexact_array(weight):
@@ -83,7 +83,7 @@ def _gradient(path: KeyPath, grad: Any, weight: Any) -> Any:
     if not eqx.is_array_like(grad):
         raise _mismatch(f"it has a {type(grad).__name__} at {quoted(path)}")
     grad = jnp.asarray(grad)
-    if grad.shape != weight.shape:
+    if weight.shape not in (grad.shape, grad.shape[per_example:]):
         raise _mismatch(
             f"at {quoted(path)} the gradient has shape {grad.shape} and the weight has "
             f"shape {weight.shape}"
@@ -96,8 +96,11 @@ def _gradient(path: KeyPath, grad: Any, weight: Any) -> Any:
     )
 
 
-def aligned(grads: PyTree, params: PyTree) -> PyTree:
-    """`grads` in the structure of `params`, with a hole where a leaf is untouched."""
+def aligned(grads: PyTree, params: PyTree, per_example: bool = False) -> PyTree:
+    """`grads` in the structure of `params`, with a hole where a leaf is untouched.
+
+    With `per_example` they may have a leading axis, and `check_reduced` must follow.
+    """
     given = dict(jax.tree.leaves_with_path(grads, is_leaf=is_none))
     known = nodes(params)
     for path, grad in given.items():
@@ -113,9 +116,17 @@ def aligned(grads: PyTree, params: PyTree) -> PyTree:
         root = ancestor(path, given)
         if root is None and eqx.is_inexact_array(weight):
             raise _mismatch(f"it has nothing for {quoted(path)}, not even None")
-        return None if root is None else _gradient(path, given[root], weight)
+        grad = None if root is None else given[root]
+        return _gradient(path, grad, weight, per_example)
 
     return jax.tree.map_with_path(find, params)
+
+
+def check_reduced(grads: PyTree, params: PyTree, new: PyTree, old: PyTree) -> None:
+    """Refuse per-example gradients whose axis is left in the results or the state."""
+    shapes = {path: jnp.shape(x) for path, x in leaves(old).items()}
+    if any(shapes.get(p, jnp.shape(x)) != jnp.shape(x) for p, x in leaves(new).items()):
+        aligned(grads, params)
 
 
 def _outline(state: PyTree) -> dict[KeyPath, str]:

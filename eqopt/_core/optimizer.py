@@ -40,6 +40,8 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
     _descends: ClassVar[bool | None] = False
     # Whether it takes its result to be the next weights, so that nothing may follow.
     _owns_weights: ClassVar[bool] = False
+    # Whether it may take a gradient for each example, along a leading axis.
+    _reduces_examples: ClassVar[bool] = False
 
     @checked
     def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
@@ -144,6 +146,19 @@ def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def _aligned(optimizer: AbstractOptimizer, grads: PyTree, params: PyTree) -> PyTree:
+    per_example = any(stage._reduces_examples for stage in within(optimizer))
+    return checks.aligned(grads, params, per_example)
+
+
+def _run(
+    optimizer: AbstractOptimizer, grads: PyTree, state: Any, params: PyTree, call: Call
+) -> tuple[PyTree, Any]:
+    new = optimizer._apply(grads, state, params, call)
+    checks.check_reduced(grads, params, new, (params, state))
+    return new
+
+
 def _fresh(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
     return eqx.filter_eval_shape(optimizer.init, params)
 
@@ -165,12 +180,12 @@ def _step(
     if params is None and jax.tree.leaves(grads):
         raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")
     checks.check_order(grads, params, state, is_step=True)
-    grads = checks.aligned(grads, params)
+    grads = _aligned(optimizer, grads, params)
     checks.check_state(state, _fresh(optimizer, params))
     weights = trainable(params)
     check_descent(Part(optimizer, state, weights), params)
     call = Call(Want.WEIGHTS, params, True, extra)
-    weights, state = optimizer._apply(grads, state, weights, call)
+    weights, state = _run(optimizer, grads, state, weights, call)
     new = leaves(weights)
     return [new.get(path) for path in leaves(params)], state
 
@@ -187,7 +202,7 @@ def _update(
     checks.check_order(given, params, state, is_step=False)
     has_params = params is not None
     if has_params:
-        grads = checks.aligned(given, params)
+        grads = _aligned(optimizer, given, params)
         checks.check_state(state, _fresh(optimizer, params))
     else:
         # NaN, so that a stage that reads a stand-in by mistake cannot go unnoticed.
@@ -196,7 +211,7 @@ def _update(
         grads = checks.with_state(grads, state, _fresh(optimizer, params))
     weights = trainable(params)
     call = Call(Want.UPDATES, _whole(optimizer, params), has_params, extra)
-    updates, state = optimizer._apply(grads, state, weights, call)
+    updates, state = _run(optimizer, grads, state, weights, call)
 
     def fill(weight: Array, update: Array | None) -> Array:
         return jnp.zeros_like(weight) if update is None else like(update, weight)
