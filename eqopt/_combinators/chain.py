@@ -10,6 +10,7 @@ from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, Want, split_key
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
+from .._core.trees import leaves, quoted
 from ._streams import (
     AbstractMultiStream,
     check_not_owners,
@@ -95,6 +96,8 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     def _apply(
         self, grads: PyTree, state: tuple[Any, ...], params: PyTree, call: Call
     ) -> tuple[PyTree, tuple[Any, ...]]:
+        if call.want is not Want.UPDATES:
+            _check_shapes(self._carry(params), params)
         stack, states, is_done = unpack(grads, self.n_in), [], False
         for stage, old, weights, _ in self._parts(state, params, call.model):
             assert stage is not None
@@ -116,6 +119,17 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         self, state: tuple[Any, ...], params: PyTree, model: PyTree
     ) -> Sequence[Part]:
         return list(map(Part, self.stages, state, self._weights(params)))
+
+
+def _check_shapes(updates: PyTree, params: PyTree) -> None:
+    shapes = {path: x.shape for path, x in leaves(updates).items()}
+    for path, weight in leaves(params).items():
+        if shapes.get(path) != weight.shape:
+            raise ValueError(
+                f"The Chain's update for {quoted(path)} has shape {shapes.get(path)}, "
+                f"and the weight {weight.shape}. End it with a `Merge` that restores "
+                "the shape, or call `update`."
+            )
 
 
 def _are_same(x: PyTree, y: PyTree) -> bool:

@@ -49,12 +49,9 @@ class Merge(AbstractMultiStream[tuple[()]]):
             merged = jax.eval_shape(self._merge, weight, *others)
             if merged.shape != weight.shape:
                 return jnp.zeros(merged.shape, merged.dtype)
-            is_alike = merged.dtype == working_dtype(weight)
-            return (
-                weight
-                if is_alike
-                else like(weight, jnp.zeros_like(weight, merged.dtype))
-            )
+            if merged.dtype == working_dtype(weight):
+                return weight
+            return like(weight, jnp.zeros_like(weight, merged.dtype))
 
         return each(carry, *self._inputs(params))
 
@@ -67,9 +64,8 @@ class Merge(AbstractMultiStream[tuple[()]]):
     def _apply(
         self, grads: PyTree, state: tuple[()], params: PyTree, call: Call
     ) -> tuple[PyTree, tuple[()]]:
-        return call.emit(
-            each(self._merge, *self._inputs(grads)), self._carry(params)
-        ), state
+        merged = each(self._merge, *self._inputs(grads))
+        return call.emit(merged, self._carry(params)), state
 
     def _parts(self, state: tuple[()], params: PyTree, model: PyTree) -> Sequence[Part]:
         return ()

@@ -22,7 +22,8 @@ def widen(x: ArrayLike) -> Array:
 def placed(x: Array, reference: Array) -> Array:
     """`x`, split over explicit mesh axes as `reference` is."""
     sharding = jax.typeof(reference).sharding
-    if tuple(jax.typeof(x).sharding.spec) == tuple(sharding.spec):
+    is_there = tuple(jax.typeof(x).sharding.spec) == tuple(sharding.spec)
+    if is_there or jnp.ndim(x) != reference.ndim:  # a wrong shape has its own error
         return x
     if sharding.mesh.empty:
         sharding = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())

@@ -13,10 +13,14 @@ from ..tree._params import map_param_trees
 from .arrays import follow, like, widen, working_dtype
 from .call import Call
 from .optimizer import AbstractOptimizer, AbstractStage
-from .trees import each, leaves, only
+from .trees import each, is_none, leaves, only
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer | OptaxLike
+
+
+def _plugged(tree: PyTree, hole: Any) -> PyTree:
+    return jax.tree.map(lambda x: hole if x is None else x, tree, is_leaf=is_none)
 
 
 class FromOptax(AbstractStage[Any]):
@@ -28,19 +32,24 @@ class FromOptax(AbstractStage[Any]):
     _descends: ClassVar[bool | None] = None
     _reduces_examples: ClassVar[bool] = True  # as DP-SGD does
 
+    def _hole(self, weights: PyTree) -> optax.MaskedNode | None:
+        """`None`, unless the transformation takes that for a weight, as GaLore does."""
+        try:
+            jax.eval_shape(self.tx.init, weights)
+        except AttributeError:
+            return optax.MaskedNode()
+
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
         weights = jax.tree.map(widen, params)
-        state = self.tx.init(weights)
+        state = self.tx.init(_plugged(weights, self._hole(weights)))
         own = leaves(weights)
 
         def place(path: Any, x: Array) -> Array:
             tails = (path[n:] for n in range(len(path) + 1))
             weight = next((own[tail] for tail in tails if tail in own), None)
-            return (
-                x
-                if weight is None or not eqx.is_inexact_array(x)
-                else follow(x, weight)
-            )
+            if weight is None or not eqx.is_inexact_array(x):
+                return x
+            return follow(x, weight)
 
         return jax.tree.map_with_path(place, state)
 
@@ -54,11 +63,12 @@ class FromOptax(AbstractStage[Any]):
         extra = call.extra_for(params)
         if extra.get("grad") is not None:
             extra["grad"] = each(fill, params, extra["grad"])
-        weights = jax.tree.map(widen, params) if call.has_params else None
+        weights = jax.tree.map(widen, params)
+        full, seen = _plugged((each(fill, params, grads), weights), self._hole(weights))
         updates, new = optax.with_extra_args_support(self.tx).update(
-            each(fill, params, grads), state, weights, **extra
+            full, state, seen if call.has_params else None, **extra
         )
-        given = leaves(grads)
+        updates, given = each(lambda _, x: x, params, updates), leaves(grads)
         if len(given) < len(leaves(params)):
             # Optax cannot skip a leaf, so undo what the zeros did to its state.
             new = map_param_trees(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, KeyPath
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree, TypeCheckError
 
 from .state import AbstractCountedState, AbstractState
 from .trees import ancestor, is_none, leaves, nodes, quoted, trainable, without
@@ -24,6 +24,13 @@ def check_model(params: PyTree) -> None:
         raise TypeError(
             "`params` holds shapes, not arrays. For an abstract state, call "
             "`eqx.filter_eval_shape(opt.init, params)`."
+        )
+
+
+def check_key(key: Any) -> None:
+    if not isinstance(key, PRNGKeyArray | None):
+        raise TypeCheckError(
+            f"`key` must be a JAX key, such as `jax.random.key(0)`, but got {key!r}."
         )
 
 

@@ -34,6 +34,9 @@ class AbstractSelector(abc.ABC):
     def __invert__(self) -> "AbstractSelector":
         return _Not(self)
 
+    def __lt__(self, other: object) -> bool:
+        return repr(self) < repr(other)  # JAX sorts a dict's keys, as in `views`
+
     def __bool__(self) -> bool:
         raise TypeError("Join selectors with `&`, `|` and `~`, not `and`, `or`, `not`.")
 

@@ -43,7 +43,6 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
     # Whether it may take a gradient for each example, along a leading axis.
     _reduces_examples: ClassVar[bool] = False
 
-    @checked
     def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
         """The state before the first step.
 
@@ -52,6 +51,7 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
             key: For stages that draw random numbers, in place of their own seeds.
         """
         checks.check_model(params)
+        checks.check_key(key)
         weights = trainable(params)
         self._check_streams(weights)
         return settle(self._init(weights, _whole(self, params), key), params)

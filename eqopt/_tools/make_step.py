@@ -88,7 +88,7 @@ def make_step(
     The step donates `model` and `state`, so use only the ones that it returns. It does
     not differentiate frozen leaves, conjugates complex gradients, and passes `value`,
     `grad` and `value_fn` to the stages that want them. With a `LossScale` it
-    differentiates the scaled loss, but those three and the loss it returns are unscaled.
+    differentiates the scaled loss, but those three and its own result are unscaled.
 
     Args:
         loss: `loss(model, *args, **kwargs)`, which gets the step's other arguments.

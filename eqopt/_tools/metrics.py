@@ -66,7 +66,9 @@ def metrics(opt: AbstractOptimizer | OptaxLike, state: PyTree) -> dict[str, Arra
     optimizer = as_optimizer(opt)
     check_kind(state, eqx.filter_eval_shape(optimizer._init, None, None, None))
     found, counts, skipped, in_a_row = {}, [], [], []
-    for stage, own, _, groups, _ in walk(Part(optimizer, state, None), None):
+    visits = list(walk(Part(optimizer, state, None), None))
+    # A wrapper with nothing to keep has its inner one's state, which counts once.
+    for stage, own, _, groups, _ in {id(v.state): v for v in visits}.values():
         for name, value in () if stage is None else _readings(stage, own):
             key = first = "/".join((name, *groups))
             for n in range(2, len(found) + 2):
