@@ -22,7 +22,8 @@ class AbstractDistanceAdam(AbstractGlobal[Counted]):
     weight_decay_mask: eqx.AbstractVar[Any]
 
     def __check_init__(self) -> None:
-        if any(isinstance(b, int | float) and b not in DECAY for b in self.betas):
+        betas = self.betas if isinstance(self.betas, tuple) else ()  # checked later
+        if any(isinstance(b, int | float) and b not in DECAY for b in betas):
             raise ValueError(
                 f"{type(self).__name__}: `betas` must each be {DECAY.text}, but got "
                 f"{self.betas}."

@@ -53,6 +53,8 @@ class ACProp(AbstractRule[ACPropState]):
         self, grad: Array, state: ACPropState, leaf: Leaf
     ) -> tuple[Array, ACPropState]:
         past = debias(state.nu, self.b2, jnp.maximum(leaf.t - 1, 1))
-        u = normalized(grad, jnp.where(leaf.t == 1, 1, past), self.eps)
+        # With nothing but `eps_root` seen so far, this is in effect the first step.
+        is_first = past * (1 - self.b2) <= 1.001 * self.eps_root
+        u = normalized(grad, jnp.where(is_first, 1, past), self.eps)
         nu = ema(state.nu, abs2(grad - state.mu), self.b2) + self.eps_root
         return u, ACPropState(ema(state.mu, grad, self.b1), nu)

@@ -94,7 +94,7 @@ class DoG(AbstractGlobal[DoGState]):
         distance = sqrt(_squared_distance(view.weights, state.init_params))
         distance = jnp.maximum(state.max_dist, distance)
         size = norm(grads)
-        root = jnp.hypot(sqrt(state.sum_sq_norm_grads + self.eps), size)
+        root = norm([sqrt(state.sum_sq_norm_grads + self.eps), size])
         rate = divide(distance, root)
         if self.init_step.kind == "learning_rate":
             rate = jnp.where(distance == 0, at(self.init_step, state.count).value, rate)
@@ -152,7 +152,7 @@ class DoWG(AbstractGlobal[DoWGState]):
         squared = _squared_distance(view.weights, state.init_params)
         squared = jnp.maximum(state.estim_sq_dist, squared)
         size = sqrt(squared) * norm(grads)
-        root = jnp.hypot(sqrt(state.weighted_sq_norm_grads), size)
+        root = norm([sqrt(state.weighted_sq_norm_grads), size])
         rate = self.learning_rate * divide(squared, root + self.eps)
         seen = saturated(state.weighted_sq_norm_grads + size**2)
         return view.steps(grads, rate, None), DoWGState(None, seen, squared)

@@ -150,7 +150,8 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         y = each(remember, y, state.diff_updates_memory)
         scale = 1
         if self.scale_init_precond:
-            scale = jnp.where(size > 0, divide(curvature, size), 1)
+            # After a step of zero, a scale of zero would stop the run for good.
+            scale = jnp.where(curvature == 0, 1, divide(curvature, size))
             first = 1 / jnp.maximum(1, norm(lax.stop_gradient(grads)))
             scale = jnp.where(is_first, first, scale)
         directions = _two_loops(grads, s, y, rho, scale, state.count)

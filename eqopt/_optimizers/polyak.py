@@ -57,7 +57,7 @@ class PolyakSGD(AbstractGlobal[CountState]):
         gap = view.value - self.f_min
         if self.variant == "sps+":
             gap = jnp.maximum(gap, 0)
-        size = jnp.hypot(self.scaling * norm(grads), sqrt(scalar(self.eps, grads)))
+        size = norm([self.scaling * norm(grads), sqrt(scalar(self.eps, grads))])
         is_flat = size <= NEGLIGIBLE**0.5
         size = jnp.where(is_flat, 1, size)
         rate = jnp.minimum(gap / size / size, self.max_learning_rate)

@@ -3,6 +3,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -28,6 +29,19 @@ def _other_axes(x: Array) -> list[tuple[int, ...]]:
     return [tuple(j for j in axes if j != i) for i in axes] or [()]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _largest(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.max(axes, initial=0)
+
+
+@_largest.defjvp
+def _largest_jvp(axes: Any, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # JAX's own rule tests for equality, and gives NaN if XLA rounds `x` in two ways.
+    top = _largest(*primals, axes)
+    is_top = primals[0] >= jnp.expand_dims(top, axes) * (1 - 1e-6)
+    return top, (tangents[0] * is_top).sum(axes) / jnp.maximum(is_top.sum(axes), 1)
+
+
 def _sm3(
     grad: Array, state: SM3State, b1: Any, b2: Any, eps: Any
 ) -> tuple[Array, SM3State]:
@@ -35,7 +49,7 @@ def _sm3(
     bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, state.mu, covered))
     total = saturated(b2 * bound + jnp.where(b2 == 1, 1, 1 - b2) * abs2(grad))
     nu = ema(state.nu, grad * rsqrt(total + eps), b1)
-    return nu, SM3State([total.max(axes, initial=0) for axes in covered], nu)
+    return nu, SM3State([_largest(total, axes) for axes in covered], nu)
 
 
 class AbstractSM3(AbstractLeafwise[SM3State]):

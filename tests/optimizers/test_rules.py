@@ -229,3 +229,8 @@ def test_lars_checks_its_masks_at_init():
     opt = eqopt.LARS(0.1, trust_ratio_mask={"typo": True})
     with pytest.raises(ValueError, match="typo"):
         opt.init({"w": jnp.ones(2)})
+
+
+def test_acprop_takes_a_first_step_after_zero_gradients():
+    w, _ = run(eqopt.ACProp(0.1), f32(0), [f32(0)] * 50 + [f32(2)])
+    assert_close(w, -0.2)
