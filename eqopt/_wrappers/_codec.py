@@ -12,12 +12,19 @@ from jaxtyping import Array, UInt32
 
 from .._core.arrays import like, placed
 from ..tree._quantized import Quantized
-from ._rounding import as_bits, from_bits, random_bits, round_randomly, top_half
+from ._rounding import (
+    as_bfloat16,
+    as_bits,
+    from_bits,
+    random_bits,
+    round_randomly,
+    top_half,
+)
 
 Stored: TypeAlias = Array | Quantized
 
-_SIGN = np.uint32(1 << 31)
-_TINY = np.finfo(np.float32).tiny
+# Bits of bfloat16. Under a scale of 2**-110, a code of 1 would be flushed to zero.
+_SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
 
 
 def is_quantized(x: Any) -> bool:
@@ -55,55 +62,68 @@ def store(x: Array, old: Stored, salt: UInt32[Array, ""]) -> Stored:
     return like(x, old)
 
 
-def _grouped(x: Array, axis: int, size: int) -> Array:
-    """`x` with `axis` padded with zeros and split in two: groups and their members."""
+def _peaks(x: Array, axis: int, size: int) -> Array:
+    """The largest of each `size` entries along `axis`, which is padded with zeros."""
     sharding = jax.typeof(x).sharding
-    if x.shape[axis] // sharding.shard_shape(x.shape)[axis] > 1 and (
-        sharding.shard_shape(x.shape)[axis] % size
-    ):  # a group would lie across devices
+    share = sharding.shard_shape(x.shape)[axis]
+    if share < x.shape[axis] and share % size:  # a group lies across explicit shards
         spec = (None if i == axis else name for i, name in enumerate(sharding.spec))
         x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
     if missing := -x.shape[axis] % size:
         x = jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
     groups = x.shape[axis] // size
-    return x.reshape(*x.shape[:axis], groups, size, *x.shape[axis + 1 :])
+    return x.reshape(*x.shape[:axis], groups, size, *x.shape[axis + 1 :]).max(axis + 1)
 
 
-def _ungrouped(x: Array, axis: int, original: Array) -> Array:
-    x = lax.collapse(x, axis, axis + 2)
-    if x.shape != original.shape:
-        x = lax.slice_in_dim(x, 0, original.shape[axis], axis=axis)
-    return placed(x, original)
+def _spread(x: Array, axis: int, size: int, members: Array) -> Array:
+    """Each group's entry of `x` for each of its `members`.
+
+    Reshaping the members into groups instead would stop XLA writing them in place.
+    """
+    shape = (*x.shape[: axis + 1], size, *x.shape[axis + 1 :])
+    x = lax.collapse(
+        jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, axis + 2
+    )
+    if x.shape != members.shape:
+        x = lax.slice_in_dim(x, 0, members.shape[axis], axis=axis)
+    return placed(x, members)
+
+
+def _top(scales: Array) -> Array:
+    """The highest code of each group."""
+    return jnp.where(scales < 0, np.float32(127), np.float32(255))
 
 
 @jax.jit
 def _dequantize(stored: Quantized) -> Array:
-    axis = stored.axis
-    codes = _grouped(stored.codes, axis, stored.group_size).astype(jnp.int32)
-    scales = jnp.expand_dims(stored.scales, axis + 1).astype(jnp.float32)
-    level = jnp.where(scales < 0, codes, codes & 255).astype(jnp.float32)
-    return _ungrouped(jnp.abs(scales) * (level * jnp.abs(level)), axis, stored.codes)
+    scales = stored.scales.astype(jnp.float32)
+    units = scales * jnp.where(scales < 0, np.float32(127**-2), np.float32(255**-2))
+    unit = _spread(units, stored.axis, stored.group_size, stored.codes)
+    codes = stored.codes.astype(jnp.int32)
+    level = jnp.where(unit < 0, codes, codes & 255).astype(jnp.float32)
+    return jnp.abs(unit) * (level * jnp.abs(level))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _quantize(x: Array, salt: UInt32[Array, ""], axis: int, size: int) -> Quantized:
-    groups = _grouped(lax.stop_gradient(x), axis, size)
-    # As integers, since that maximum is fast and keeps a NaN.
-    bits = as_bits(groups)
-    peak = from_bits(jnp.max(bits & ~_SIGN, axis + 1, keepdims=True))
-    is_signed = jnp.max(bits, axis + 1, keepdims=True) > _SIGN
-    top = jnp.where(is_signed, np.float32(127), np.float32(255))
-    unit = jnp.maximum(peak / top**2, _TINY) + 0 * peak
-    scales = top_half((as_bits(unit) + 0xFFFF) & ~_SIGN | is_signed * _SIGN)
+    # All else reads `x` through this one cast. Given a second use, XLA stores `x` in
+    # full instead of computing it again in each pass.
+    bits = as_bits(lax.stop_gradient(x))
+    magnitude = bits & np.uint32(2**31 - 1)
+    # Rounded up to bfloat16, as integers, whose maximum is fast and keeps a NaN.
+    ceiling = jnp.where(magnitude < _LARGEST << 16, magnitude + 0xFFFF, magnitude)
+    peak = jnp.maximum(_peaks(top_half(ceiling), axis, size), _LEAST)
+    is_signed = _peaks(top_half(bits), axis, size) > _SIGN
+    scales = as_bfloat16(jnp.where(is_signed, peak | _SIGN, peak))
 
     wide = scales.astype(jnp.float32)
-    square = jnp.abs(groups) * (1 / jnp.abs(wide))
+    per_unit = _spread(_top(wide) ** 2 / wide, axis, size, x)
+    square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), _top(per_unit) ** 2)
     below = jnp.floor(jnp.sqrt(square))
-    chance = (random_bits(groups, salt) >> 8).astype(jnp.int32).astype(
-        jnp.float32
-    ) * 2.0**-24
+    chance = (random_bits(x, salt) >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
     level = below + (chance * (2 * below + 1) < square - below**2)
+    signed = jnp.where(bits == magnitude, level, -level)
     # A second moment must not reach zero, since it is divided by.
-    level = jnp.where((wide > 0) & (groups > 0), jnp.maximum(level, 1), level)
-    codes = jnp.copysign(level, groups).astype(jnp.int32).astype(jnp.int8)
-    return Quantized(_ungrouped(codes, axis, x), scales.squeeze(axis + 1), axis, size)
+    unsigned = jnp.maximum(level, magnitude > 0)
+    codes = jnp.where(per_unit < 0, signed, unsigned).astype(jnp.int32)
+    return Quantized(codes.astype(jnp.int8), scales, axis, size)

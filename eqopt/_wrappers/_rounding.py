@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float32, UInt32
+from jaxtyping import Array, ArrayLike, BFloat16, Float32, UInt16, UInt32
 
 
 def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
@@ -53,9 +53,13 @@ def from_bits(bits: UInt32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def top_half(bits: UInt32[Array, "..."]) -> Array:
-    """The bfloat16 that a float32 with these bits is cut down to."""
-    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+def top_half(bits: UInt32[Array, "*shape"]) -> UInt16[Array, "*shape"]:
+    """The bits of the bfloat16 that a float32 is cut down to."""
+    return (bits >> 16).astype(jnp.uint16)
+
+
+def as_bfloat16(bits: UInt16[Array, "*shape"]) -> BFloat16[Array, "*shape"]:
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)
 
 
 def _on_float16_grid(x: Array, shorten: Callable[[Array], Array]) -> Array:
@@ -101,8 +105,8 @@ def round_randomly(
     if dtype == jnp.bfloat16:
         # Cutting a NaN's payload could leave an infinity.
         edge = as_bits(jnp.where(jnp.isnan(x), np.float32(np.nan), x))
-        in_range = jnp.abs(x) < largest
-        return top_half(jnp.where(in_range, as_bits(x) + (noise >> 16), edge))
+        bits = jnp.where(jnp.abs(x) < largest, as_bits(x) + (noise >> 16), edge)
+        return as_bfloat16(top_half(bits))
 
     def shorten(size: Array) -> Array:
         bits = as_bits(jnp.minimum(size, largest)) + (noise >> 19)

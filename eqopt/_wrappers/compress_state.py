@@ -7,6 +7,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import KeyPath
 from jaxtyping import Array, Int, PyTree, UInt32
@@ -18,12 +19,15 @@ from .._core.fields import Size
 from .._core.optimizer import AbstractOptimizer, AbstractStage
 from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
-from .._core.trees import ancestor, dotted, leaves
+from .._core.trees import ancestor, dotted, leaves, nodes
 from .._core.wrapper import AbstractWrapper
 from ..tree._params import map_param_trees
 from ._codec import Stored, compress, is_compressed, is_quantized, load, store
 from ._rounding import fold, key_data
 from .multi_steps import MultiStepsState
+
+# States that start at zero but then hold the weights, to subtract or to restore them.
+_EXACT = optax.ScaleByLBFGSState | optax.contrib.SAMState
 
 
 class CompressedState(AbstractState):
@@ -45,7 +49,7 @@ class CompressState(AbstractWrapper[CompressedState]):
     what it stores at random, so that a slowly decaying average still decays. Counts,
     factors, preconditioners, copies of the weights and complex arrays stay as they are.
 
-    In int8, each group of values shares a scale $s$, and $x \approx s\,c\,|c|$. The code
+    In int8, a group of values shares a scale $s$, and $x \approx s\,c\,|c|$. The code
     $c$ runs from -127 to 127, or in a group without negative values from 0 to 255; a
     positive value there never becomes zero. After *FlashOptim: Optimizers for Memory
     Efficient Training*, arXiv 2602.23349.
@@ -156,11 +160,14 @@ class _Coded(AbstractWrapper[Any]):
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
         state, weights = self.inner._init(params, model, key), leaves(params)
+        if any(isinstance(node, _EXACT) for node in nodes(state).values()):
+            return state
 
         def shrink(_: int, path: KeyPath, x: Any, is_copy: bool) -> Stored:
             owner = ancestor(path, weights)
-            fits = owner is not None and jnp.shape(x) == weights[owner].shape
-            return self.compress(x) if fits and not is_copy else x
+            if is_copy or owner is None or not eqx.is_array(x):
+                return x
+            return self.compress(x) if x.shape == weights[owner].shape else x
 
         copies = _depends(lambda params: self.inner._init(params, model, key), params)
         return self._map(shrink, state, copies)
@@ -173,7 +180,7 @@ class _Coded(AbstractWrapper[Any]):
         def read(_: int, path: KeyPath, stored: Stored) -> Array:
             owner = ancestor(path, weights)
             dtype = jnp.float32 if owner is None else working_dtype(weights[owner])
-            return load(stored, dtype)
+            return load(stored, jnp.finfo(dtype).dtype)  # only real arrays are coded
 
         def write(number: int, path: KeyPath, x: Array, old: Stored) -> Stored:
             if not is_compressed(old):

@@ -25,14 +25,17 @@ def _join(weight: Array, lost: Array) -> Array:
 
 
 def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
-    # A step of zero keeps the weight's bits, even where the sum is a tie.
-    is_still = x == _join(weight, lost)
-    rounded = jnp.where(is_still, widen(weight), round_nearest(x, weight.dtype))
+    # Stored once, or XLA copies both results, since each would read both old values.
+    x = jax.lax.optimization_barrier(x)
+    rounded = round_nearest(x, weight.dtype)
+    # Rounding the rest may make a tie. Settle it now, so that a step of zero does not.
+    x = rounded + round_nearest(x - rounded, jnp.bfloat16)
+    rounded = round_nearest(x, weight.dtype)
     return rounded, like(x - rounded, lost)
 
 
 class Kahan(AbstractCarefulWrite[KahanState]):
-    r"""Remember what rounding took from each 16-bit weight, and add it to the next step.
+    r"""Keep what rounding took from each 16-bit weight, and add it to the next step.
 
     $$x = w + c + d, \qquad w \leftarrow \operatorname{round}(x), \qquad
     c \leftarrow x - w$$

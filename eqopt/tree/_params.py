@@ -10,6 +10,7 @@ import optax
 from jaxtyping import PyTree
 
 from .._typing import checked
+from ._quantized import Quantized
 
 
 @runtime_checkable
@@ -81,7 +82,8 @@ def tree_map_params(
         f: Called with an array of the state and the matching entries of `rest`.
         state: A state of `opt`.
         *rest: Trees with the whole model's structure, such as shardings.
-        transform_non_params: Called on every other array, such as a count.
+        transform_non_params: Called on every other array, such as a count or the
+            scales of an int8 state.
         is_leaf: As in `jax.tree.map`.
 
     Example:
@@ -96,17 +98,24 @@ def tree_map_params(
 
     def stops(x: Any) -> bool:
         is_hole = x is None or isinstance(x, optax.MaskedNode)
-        return is_hole or (is_leaf is not None and is_leaf(x))
+        is_whole = isinstance(x, Quantized) or (is_leaf is not None and is_leaf(x))
+        return is_hole or is_whole
 
     def on_leaf(x: Any, *others: Any) -> Any:
         if x is None or isinstance(x, optax.MaskedNode):
             return f(x, *others) if is_leaf is not None and is_leaf(x) else x
+        if isinstance(x, Quantized):
+            codes = f(x.codes, *others)
+            return dataclasses.replace(x, codes=codes, scales=other(x.scales))
         return f(x, *others)
+
+    def other(tree: PyTree) -> PyTree:
+        return jax.tree.map(transform_non_params or (lambda x: x), tree)
 
     return map_param_trees(
         opt.init if isinstance(opt, _Initable) else opt,
         lambda tree: jax.tree.map(on_leaf, tree, *rest, is_leaf=stops),
         state,
-        other=lambda tree: jax.tree.map(transform_non_params or (lambda x: x), tree),
+        other=other,
         summaries=False,
     )
