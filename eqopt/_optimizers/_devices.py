@@ -60,13 +60,14 @@ def neutral(x: Array, mesh: AbstractMesh | None) -> Array:
     """
     if mesh is None or not mesh.auto_axes:
         return x
-    return _constrained(x, mesh_of(x) or mesh, _WHOLE)
+    # A new value, since `x` may be the momentum itself, which must stay where it is.
+    return _constrained(lax.optimization_barrier(x), mesh_of(x) or mesh, _WHOLE)
 
 
 def automatically(
     fn: Callable[..., PyTree], like: PyTree, mesh: AbstractMesh | None
 ) -> Callable[..., PyTree]:
-    """`fn`, free to reshape arrays on Explicit axes, with results that lie as `like`."""
+    """`fn`, free to reshape arrays on Explicit axes. Its results lie as `like`."""
     if mesh is None or not mesh.explicit_axes:
         return fn
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)

@@ -23,3 +23,11 @@ def frobenius(x: Array) -> Array:
     """The norm, safe from overflow without a branch, which `vmap` would not skip."""
     scale = peak(x)
     return scale * sqrt(abs2(x * (1 / scale)).sum())
+
+
+def normalized(x: Array) -> Array:
+    """`x` scaled to a peak of 1, for a decomposition that is not differentiated.
+
+    Its derivative is infinite at the equal eigenvalues that every run begins with.
+    """
+    return lax.stop_gradient(x) * (1 / peak(x))

@@ -1,4 +1,4 @@
-"""What the matrix optimizers share: the fallback, and running a rule on every matrix."""
+"""What the matrix optimizers share: the fallback, and running a rule on matrices."""
 
 import abc
 import dataclasses
@@ -99,7 +99,7 @@ class _Scaled(eqx.Module):
 
 
 class AbstractMatrixRule(AbstractViewing[State]):
-    """An optimizer that states its rule for one matrix, and has a fallback for the rest.
+    """An optimizer that states its rule for one matrix, with a fallback for the rest.
 
     The rule has two halves. `_average` is elementwise, and runs where the weight lies.
     `_direction` needs a whole matrix, and runs on the one device that is given it.
@@ -247,7 +247,7 @@ class Matrices(AbstractStage[Any]):
             results = _solve(rule, key, [views[p] for p in group], [*group.values()])
             for path, (direction, summaries) in zip(group, results, strict=True):
                 directions[path] = direction
-                states[path] = eqx.combine(summaries, states[path])
+                states[path] = eqx.combine(_split(states[path])[1], summaries)
 
         def step(path: KeyPath) -> Step:
             decay = tail.decay(path)
@@ -273,15 +273,16 @@ def _split(state: State) -> tuple[State, State]:
 
 
 def _init_leaf(rule: AbstractMatrixRule[State], weight: Array, layout: Layout) -> State:
-    summaries, alike = _split(_init_matrices(rule, weight, layout))
-    alike = jax.tree.map(lambda x: zeros_like(weight, x.dtype), alike)
-    return eqx.combine(summaries, alike)
+    summaries, dtypes = _init_summaries(rule, weight, layout)
+    alike = jax.tree.map(lambda dtype: zeros_like(weight, dtype), dtypes)
+    return eqx.combine(alike, summaries)
 
 
 @eqx.filter_jit
-def _init_matrices(
+def _init_summaries(
     rule: AbstractMatrixRule[State], weight: Array, layout: Layout
-) -> State:
+) -> tuple[State, State]:
+    """One leaf's summaries, and the dtypes of its other fields."""
     zeros = jnp.zeros((layout.rows, layout.columns), working_dtype(weight))
     summaries, alike = _split(rule._init_matrix(zeros))
     zero = zeros_like(weight).real.sum()  # so that the results lie on its devices
@@ -290,8 +291,7 @@ def _init_matrices(
         x = jnp.broadcast_to(x, (layout.count, *x.shape)) + zero.astype(x.dtype)
         return spread(x, mesh_of(weight))
 
-    samples = jax.tree.map(lambda x: x[:0], alike)
-    return eqx.combine(jax.tree.map(repeat, summaries), samples)
+    return jax.tree.map(repeat, summaries), jax.tree.map(lambda x: x.dtype, alike)
 
 
 @eqx.filter_jit  # so that it is traced once for each shape, not for each leaf

@@ -1,0 +1,185 @@
+import abc
+import dataclasses
+from dataclasses import KW_ONLY
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative, Positive, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, divide, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import SUMMARY
+from .._core.views import Views, views_field
+from ._eigenbasis import (
+    AbstractEigenRule,
+    AbstractEigenState,
+    Sides,
+    accumulated,
+    rotated,
+    unrotated,
+)
+from ._linalg import normalized
+from ._matrix import Matrix, fallback_field, refreshed
+
+
+class AbstractKLState(AbstractEigenState):
+    eigenvalues: PyTree = eqx.field(metadata=SUMMARY)
+
+
+class KLShampooState(AbstractKLState):
+    """Each matrix's two `factors`, with their `bases` and estimated `eigenvalues`."""
+
+
+class KLSOAPState(AbstractKLState):
+    """As KL-Shampoo's, with `nu`, the mean square of the rotated gradient."""
+
+    nu: PyTree = eqx.field(metadata=SUMMARY)
+
+
+State = TypeVar("State", bound=AbstractKLState)
+
+
+def _power_step(factor: Array | None, basis: Array | None) -> Array | None:
+    if factor is None or basis is None:
+        return None
+    return jnp.linalg.qr(normalized(factor) @ lax.stop_gradient(basis)).Q
+
+
+class AbstractKL(AbstractEigenRule[State]):
+    eps: eqx.AbstractVar[Any]
+    init_eigenvalue: eqx.AbstractVar[Any]
+
+    @abc.abstractmethod
+    def _factor_decay(self) -> Any:
+        """The decay of the factors and of their eigenvalues."""
+
+    @abc.abstractmethod
+    def _size(self, square: Array, state: State, t: Array) -> tuple[Array, State]:
+        """The rotated momentum's divisor, given the rotated gradient's square."""
+
+    def _init_summaries(self, zeros: Array) -> tuple[Sides, Sides, Sides]:
+        dtype = zeros.real.dtype
+        values = tuple(jnp.full(n, self.init_eigenvalue, dtype) for n in zeros.shape)
+        return *self._init_sides(zeros), values
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: State, matrix: Matrix
+    ) -> tuple[Array, State]:
+        (grad, mu), (left, right), (p, q) = inputs, state.bases, inputs[0].shape
+        by_left, by_right = rotated(grad, left, None), rotated(grad, None, right)
+        square = abs2(rotated(by_left, None, right))
+        size, state = self._size(square, state, matrix.t)
+        scaled = divide(rotated(mu, left, right), size + self.eps)
+
+        # Each side's statistics are those of the gradient whitened on the other side.
+        decay, is_first = self._factor_decay(), matrix.t == 1
+        rows, columns = (jnp.where(is_first, 1, 1 / x) for x in state.eigenvalues)
+        factors = accumulated(
+            state.factors,
+            by_right * jnp.sqrt(columns / q),
+            by_left * jnp.sqrt(rows / p)[:, None],
+            decay,
+        )
+
+        def estimate(old: Array, seen: Array) -> Array:
+            floor = max(10, min(len(old), 4000)) ** -2
+            return jnp.where(is_first, old, jnp.maximum(ema(old, seen, decay), floor))
+
+        seen = (square * columns).mean(1), (square * rows[:, None]).mean(0)
+        old = self._started(factors, state.bases, matrix)
+        return unrotated(scaled, left, right), dataclasses.replace(
+            state,
+            factors=factors,
+            bases=refreshed(
+                self._is_due(matrix), lambda: tuple(map(_power_step, factors, old)), old
+            ),
+            eigenvalues=tuple(map(estimate, state.eigenvalues, seen)),
+        )
+
+
+class KLShampoo(AbstractKL[KLShampooState]):
+    r"""Shampoo with the factors that best fit the gradient's covariance, in KL's sense.
+
+    $$L \leftarrow \beta_2 L + \frac{1 - \beta_2}{\text{in}} G R^{-1} G^T, \qquad
+    R \leftarrow \beta_2 R + \frac{1 - \beta_2}{\text{out}} G^T L^{-1} G, \qquad
+    U = L^{-1/2} M R^{-1/2}$$
+
+    The powers use eigenvectors that are kept as in `SOAP`, and running estimates of the
+    eigenvalues. Those start at `init_eigenvalue` and have an absolute floor, so with
+    tiny gradients this becomes SGD with momentum. The other arguments are `SOAP`'s.
+
+    From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
+    Minimization*, arXiv 2509.03378.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.KLShampoo(3e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.98
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    precondition_every: Size = eqx.field(default=10, static=True)
+    init_eigenvalue: Positive = 0.1
+    _: KW_ONLY
+    max_precond_dim: Size = eqx.field(default=10000, static=True)
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> KLShampooState:
+        return KLShampooState(zeros, *self._init_summaries(zeros))
+
+    def _factor_decay(self) -> Any:
+        return self.b2
+
+    def _size(
+        self, square: Array, state: KLShampooState, t: Array
+    ) -> tuple[Array, KLShampooState]:
+        return jnp.outer(*map(jnp.sqrt, state.eigenvalues)), state
+
+
+class KLSOAP(AbstractKL[KLSOAPState]):
+    r"""Adam, with no bias correction, in the eigenbases of `KLShampoo`'s factors.
+
+    $$V \leftarrow \beta_2 V + (1 - \beta_2) (Q_L^T G Q_R)^2, \qquad
+    U = Q_L \frac{Q_L^T M Q_R}{\sqrt{V} + \epsilon} Q_R^T$$
+
+    The factors decay by `shampoo_beta`, or else `b2`. From the paper of `KLShampoo`.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.KLSOAP(3e-3)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.98
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    precondition_every: Size = eqx.field(default=10, static=True)
+    init_eigenvalue: Positive = 0.1
+    shampoo_beta: Decay | None = None
+    _: KW_ONLY
+    max_precond_dim: Size = eqx.field(default=10000, static=True)
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> KLSOAPState:
+        return KLSOAPState(zeros, *self._init_summaries(zeros), zeros.real)
+
+    def _factor_decay(self) -> Any:
+        return self.b2 if self.shampoo_beta is None else self.shampoo_beta
+
+    def _size(
+        self, square: Array, state: KLSOAPState, t: Array
+    ) -> tuple[Array, KLSOAPState]:
+        nu = jnp.where(t > 1, ema(state.nu, square, self.b2), state.nu)
+        return sqrt(nu), dataclasses.replace(state, nu=nu)

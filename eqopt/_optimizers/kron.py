@@ -1,0 +1,157 @@
+import dataclasses
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, Fraction, NonNegative, Positive, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import SUMMARY
+from .._core.views import Layout, Views, views_field
+from ._linalg import adjoint, frobenius, peak
+from ._matrix import (
+    AbstractMatrixRule,
+    AbstractMatrixState,
+    Matrix,
+    fallback_field,
+    refreshed,
+)
+
+
+class KronState(AbstractMatrixState):
+    """Each matrix's two `factors`, and the steps that it has `waited` since their fit.
+
+    A diagonal factor is kept as a vector.
+    """
+
+    factors: PyTree = eqx.field(metadata=SUMMARY)
+    waited: PyTree = eqx.field(metadata=SUMMARY)
+
+
+def _times(left: Array, x: Array, right: Array) -> Array:
+    """`left @ x @ right.T`."""
+    x = left @ x if left.ndim == 2 else left[:, None] * x
+    return x @ adjoint(right) if right.ndim == 2 else x * right
+
+
+def _over(left: Array, x: Array, right: Array) -> Array:
+    """`inv(left).T @ x @ inv(right)`."""
+    solve = lax.linalg.triangular_solve
+    x = solve(right, x) if right.ndim == 2 else x / right
+    return adjoint(solve(left, adjoint(x))) if left.ndim == 2 else x / left[:, None]
+
+
+def _norm_bound(x: Array) -> Array:
+    """A lower bound on the spectral norm, from one step of the power method."""
+    scale = peak(x)
+    x = x * (1 / scale)
+    probe = x @ x[:, abs2(x).sum(0).argmax()]
+    return scale * divide(sqrt(abs2(x @ probe).sum()), sqrt(abs2(probe).sum()))
+
+
+def _fitted(factor: Array, a: Array, b: Array, rate: Any) -> Array:
+    """A step towards the factor that gives the rows of `a` and `b` equal covariance."""
+    if factor.ndim == 1:
+        s, t = abs2(a).sum(1), abs2(b).sum(1)
+        return factor - divide(rate, (s + t).max()) * factor * (s - t)
+    s, t = a @ adjoint(a), b @ adjoint(b)
+    return factor - divide(rate, _norm_bound(s + t)) * jnp.triu(s - t) @ factor
+
+
+class Kron(AbstractMatrixRule[KronState]):
+    r"""Whiten the momentum with two triangular factors, fitted as training goes.
+
+    $$U = Q_L^T Q_L \hat{M} Q_R^T Q_R, \qquad
+    U \leftarrow U \min(1, 1.1 / \text{rms}(U))$$
+
+    A fit draws a standard normal $V$, and takes a gradient step on
+    $\|Q_L \hat{M} Q_R^T\|_F^2 + \|Q_L^{-T} V Q_R^{-1}\|_F^2$. Each fit changes the
+    factors by a bounded ratio, so small gradients give small steps at first.
+
+    From *Preconditioned Stochastic Gradient Descent*, arXiv 1512.04202.
+
+    Args:
+        precond_lr: The size of a fit's step.
+        precond_init_scale: The factors start at its square root times the identity.
+        update_probability: The share of steps that fit, at a fixed interval. By default
+            1 for 500 steps, then falling to 0.03 over 3,500 more.
+        max_precond_dim: A longer side has a diagonal factor.
+        seed: Of $V$, unless `init` is given a key.
+        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Kron(1e-3, weight_decay=0.1)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    weight_decay: NonNegative = 0.0
+    precond_lr: Fraction = 0.1
+    precond_init_scale: Positive = 1.0
+    update_probability: Fraction | None = None
+    max_precond_dim: Size = eqx.field(default=8192, static=True)
+    seed: int = eqx.field(default=0, static=True)
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    @property
+    def _seed(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.seed
+
+    def _init_matrix(self, zeros: Array) -> KronState:
+        def factor(n: int) -> Array:
+            diagonal = jnp.full(n, self.precond_init_scale**0.5, zeros.real.dtype)
+            is_full = 1 < n <= self.max_precond_dim
+            return jnp.diag(diagonal).astype(zeros.dtype) if is_full else diagonal
+
+        return KronState(zeros, tuple(map(factor, zeros.shape)), jnp.int32(0))
+
+    def _average(
+        self, grad: Array, state: KronState, t: Array, layout: Layout
+    ) -> tuple[tuple[Array, ...], KronState]:
+        mu = ema(state.mu, grad, self.b1)
+        return (debias(mu, self.b1, t),), dataclasses.replace(state, mu=mu)
+
+    def _fit(self, mean: Array, left: Array, right: Array, key: Array) -> Any:
+        noise = jax.random.normal(key, mean.shape, mean.dtype)
+        a = _times(left, mean + 2**-11.5 * jnp.abs(mean).mean() * noise, right)
+        b = _over(left, noise, right)
+        scale = 1 / peak(a, b)  # which cancels, and keeps their squares in range
+        a, b = a * scale, b * scale
+        left = _fitted(left, a, b, self.precond_lr)
+        right = _fitted(right, adjoint(a), adjoint(b), self.precond_lr)
+        balance = jnp.sqrt(peak(right) / peak(left))
+        return left * balance, right / balance
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: KronState, matrix: Matrix
+    ) -> tuple[Array, KronState]:
+        (mean,), share = inputs, self.update_probability
+        if share is None:
+            share = jnp.clip(jnp.exp(-0.001 * (matrix.t - 501)), 0.03, 1)
+        is_due = state.waited + 1 >= 1 / jnp.asarray(share)
+        # Fitted to a momentum that is all but zero, the factors would grow without end.
+        has_signal = abs2(mean).sum() > 0
+
+        def fit() -> Any:
+            return lax.stop_gradient(self._fit(mean, *state.factors, matrix.key))
+
+        factors = left, right = refreshed(is_due & has_signal, fit, state.factors)
+        scale = peak(mean)
+        half = _times(left, mean * (1 / scale), right)
+        direction = _times(left.T.conj(), half, right.T.conj())
+        rms = frobenius(direction) / math.sqrt(mean.size)
+        direction *= 1 / jnp.maximum(1 / scale, rms / 1.1)
+        return direction, KronState(
+            None, factors, jnp.where(is_due, 0, state.waited + 1)
+        )

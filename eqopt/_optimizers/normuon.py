@@ -1,0 +1,65 @@
+import dataclasses
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, divide, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import SUMMARY
+from .._core.views import Views, views_field
+from ._linalg import frobenius
+from ._matrix import AbstractMatrixState, Matrix, fallback_field
+from .muon import AbstractMuon, ShapeScale, orthogonalize_field
+
+
+class NorMuonState(AbstractMatrixState):
+    """As Muon's, with `nu`, the mean square of each orthogonalised row."""
+
+    nu: PyTree = eqx.field(metadata=SUMMARY)
+
+
+class NorMuon(AbstractMuon[NorMuonState]):
+    r"""`Muon`, with the steps of a matrix's neurons evened out.
+
+    With $O$ for Muon's orthogonalised momentum, and one $v$ for each row:
+
+    $$v \leftarrow \beta_2 v + (1 - \beta_2) \, \text{mean}_\text{in}(O^2), \qquad
+    N = \frac{O}{\sqrt{v} + \epsilon}, \qquad
+    U = s \frac{\|O\|_F}{\|N\|_F + \epsilon} N$$
+
+    The other arguments are `Muon`'s. From the NorMuon paper, arXiv 2510.05491.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.NorMuon(0.02, weight_decay=0.01)
+    """
+
+    learning_rate: NonNegative
+    momentum: Decay = 0.95
+    b2: Decay = 0.95
+    eps: NonNegative = 1e-10
+    nesterov: bool = eqx.field(default=True, static=True)
+    weight_decay: NonNegative = 0.0
+    scale: ShapeScale = eqx.field(default="original", static=True)
+    orthogonalize: Callable[[Array], Array] = orthogonalize_field()
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> NorMuonState:
+        return NorMuonState(zeros, zeros.real[:, :1])
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: NorMuonState, matrix: Matrix
+    ) -> tuple[Array, NorMuonState]:
+        polar = self.orthogonalize(*inputs)
+        nu = ema(state.nu, abs2(polar).mean(1, keepdims=True), self.b2)
+        even = divide(polar, sqrt(nu) + self.eps)
+        even *= divide(frobenius(polar), frobenius(even) + self.eps)
+        return self._scaled(even), dataclasses.replace(state, nu=nu)

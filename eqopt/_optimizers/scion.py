@@ -1,0 +1,101 @@
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.fields import Decay, NonNegative
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.views import Layout, Views, views_field
+from ._matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, fallback_field
+from .muon import orthogonalize_field
+
+_AUTO = {"matrix": "spectral", "embedding": "embedding", "vector": "rms"}
+
+
+class ScionState(AbstractMatrixState):
+    """The momentum `mu`, and the state of the `fallback`."""
+
+
+class Scion(AbstractMatrixRule[ScionState]):
+    r"""Move each weight towards the best point of a norm ball.
+
+    $$M \leftarrow \beta M + (1 - \beta) G, \qquad
+    W \leftarrow (1 - \eta) W - \eta \rho D(M)$$
+
+    | `norm` | $D(M)$ | `"auto"` takes it for |
+    |---|---|---|
+    | `"spectral"` | $\sqrt{\text{out} / \text{in}}$ `orthogonalize(M)` | matrices |
+    | `"embedding"` | each row over its root mean square | embeddings |
+    | `"rms"` | the whole over its root mean square | vectors and scalars |
+    | `"sign"` | $\text{sign}(M) / \text{in}$ | nothing; it suits an output head |
+
+    For a convolution, "in" counts channels in `"spectral"`, which also divides by the
+    kernel's size. A vector is a matrix of one column.
+
+    From *Training Deep Learning Models with Norm-Constrained LMOs*, arXiv 2502.07529.
+
+    Args:
+        radius: $\rho$.
+        constrained: Whether to apply the factor $1 - \eta$, a weight decay of 1.
+        mask: The leaves that it applies to. By default all, normalisation gains too.
+        fallback: Scion has a norm for every leaf, but if this is given, it takes the
+            embeddings, vectors and scalars.
+
+    Example:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.Scion(0.5, radius=4.0, norm="sign"), jnp.ones((1, 2))
+        >>> print(opt.step(jnp.array([[3.0, -7.0]]), w, opt.init(w))[0])
+        [[-0.5  1.5]]
+    """
+
+    learning_rate: NonNegative
+    momentum: Decay = 0.9
+    radius: NonNegative = 1.0
+    norm: Literal["auto", "spectral", "embedding", "rms", "sign"] = eqx.field(
+        default="auto", static=True
+    )
+    constrained: bool = eqx.field(default=True, static=True)
+    orthogonalize: Callable[[Array], Array] = orthogonalize_field()
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    @property
+    def weight_decay(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return float(self.constrained)
+
+    @property
+    def _kinds(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return tuple(_AUTO) if self.fallback is None else ("matrix",)
+
+    def _init_matrix(self, zeros: Array) -> ScionState:
+        return ScionState(zeros)
+
+    def _average(
+        self, grad: Array, state: ScionState, t: Array, layout: Layout
+    ) -> tuple[Array | tuple[Array, ...], ScionState]:
+        mu = ema(state.mu, grad, self.momentum)
+        match _AUTO[layout.kind] if self.norm == "auto" else self.norm:
+            case "spectral":
+                return (mu,), ScionState(mu)
+            case "sign":
+                return self.radius / layout.columns * jnp.sign(mu), ScionState(mu)
+            case "embedding":
+                square = layout.row_means(abs2(mu))
+            case _:
+                square = layout.totals(abs2(mu)) / (layout.rows * layout.columns)
+        return self.radius / (sqrt(square) + 1e-8) * mu, ScionState(mu)
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: ScionState, matrix: Matrix
+    ) -> tuple[Array, ScionState]:
+        (mu,) = inputs
+        scale = math.sqrt(mu.shape[0] / (mu.shape[1] * matrix.kernel))
+        return self.radius * scale * self.orthogonalize(mu), state

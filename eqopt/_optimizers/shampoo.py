@@ -1,0 +1,156 @@
+import dataclasses
+import itertools
+from dataclasses import KW_ONLY
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative, Positive, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import SUMMARY
+from .._core.views import Layout, Views, views_field
+from ._eigenbasis import accumulated
+from ._linalg import adjoint, frobenius
+from ._matrix import (
+    AbstractMatrixRule,
+    AbstractMatrixState,
+    Matrix,
+    fallback_field,
+    refreshed,
+)
+
+
+class ShampooState(AbstractMatrixState):
+    """Adam's `mu` and `nu`, and each block's two `factors` and their inverse `roots`.
+
+    A leaf has a pair of each for every shape of block, of which there are up to four.
+    """
+
+    nu: PyTree
+    factors: PyTree = eqx.field(metadata=SUMMARY)
+    roots: PyTree = eqx.field(metadata=SUMMARY)
+
+
+class _Span(NamedTuple):
+    """A stretch of one axis that is cut into pieces of one `size`."""
+
+    place: slice
+    size: int
+
+
+def _spans(n: int, size: int) -> list[_Span]:
+    edge = n - n % size
+    spans = _Span(slice(0, edge), size), _Span(slice(edge, n), n - edge)
+    return [span for span in spans if span.place.start < span.place.stop]
+
+
+def _to_blocks(x: Array, size: int) -> list[Array]:
+    """A stack of blocks for each shape of block."""
+    stacks = []
+    for rows, columns in itertools.product(*(_spans(n, size) for n in x.shape)):
+        part, shape = x[rows.place, columns.place], (rows.size, columns.size)
+        grid = part.reshape(len(part) // rows.size, rows.size, -1, columns.size)
+        stacks.append(grid.swapaxes(1, 2).reshape(-1, *shape))
+    return stacks
+
+
+def _from_blocks(stacks: list[Array], shape: tuple[int, ...], size: int) -> Array:
+    def part(stack: Array, rows: _Span) -> Array:
+        height = rows.place.stop - rows.place.start
+        grid = stack.reshape(height // rows.size, -1, *stack.shape[1:])
+        return grid.swapaxes(1, 2).reshape(height, -1)
+
+    (down, across), remaining = (_spans(n, size) for n in shape), iter(stacks)
+    return jnp.block([[part(next(remaining), rows) for _ in across] for rows in down])
+
+
+class Shampoo(AbstractMatrixRule[ShampooState]):
+    r"""Precondition each block of a matrix from both sides.
+
+    $$L \leftarrow \beta_2 L + (1 - \beta_2) G G^T, \qquad
+    R \leftarrow \beta_2 R + (1 - \beta_2) G^T G, \qquad
+    U = \hat{L}^{-1/4} \hat{M} \hat{R}^{-1/4}$$
+
+    Hats correct the bias. The roots are computed every `precondition_every` steps, and
+    until the first time the direction is Adam's.
+
+    From *Scalable Second-Order Optimization for Deep Learning*, arXiv 2002.09018, in
+    the variant of arXiv 2309.06497.
+
+    Args:
+        eps: Adam's.
+        matrix_eps: Added to the factors' eigenvalues.
+        block_size: Both axes are cut into pieces this long, the last one shorter.
+        graft: Give each block's direction the norm of Adam's, so that AdamW's learning
+            rate is a good start.
+        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.Shampoo(3e-3, b2=0.95, block_size=512)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    matrix_eps: Positive = 1e-12
+    precondition_every: Size = eqx.field(default=10, static=True)
+    block_size: Size = eqx.field(default=1024, static=True)
+    graft: bool = eqx.field(default=True, static=True)
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> ShampooState:
+        def eyes(block: Array) -> tuple[Array, ...]:
+            return tuple(jnp.eye(n, dtype=block.dtype) for n in block.shape)
+
+        roots = tuple(map(jax.vmap(eyes), _to_blocks(zeros, self.block_size)))
+        return ShampooState(
+            zeros, zeros.real, jax.tree.map(jnp.zeros_like, roots), roots
+        )
+
+    def _average(
+        self, grad: Array, state: ShampooState, t: Array, layout: Layout
+    ) -> tuple[tuple[Array, ...], ShampooState]:
+        mu, nu = ema(state.mu, grad, self.b1), ema(state.nu, abs2(grad), self.b2)
+        mean = debias(mu, self.b1, t)
+        adam = divide(mean, sqrt(debias(nu, self.b2, t)) + self.eps)
+        return (grad, mean, adam), dataclasses.replace(state, mu=mu, nu=nu)
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: ShampooState, matrix: Matrix
+    ) -> tuple[Array, ShampooState]:
+        def root(factor: Array) -> Array:
+            factor = debias(factor, self.b2, matrix.t.astype(factor.real.dtype))
+            values, vectors = jnp.linalg.eigh(lax.stop_gradient(factor))
+            # The shift comes first, and in a step of its own: added to it, the small
+            # `matrix_eps` would be rounded away.
+            values = jnp.maximum(values - jnp.minimum(values[0], 0), 0)
+            scales = lax.stop_gradient((values + self.matrix_eps) ** -0.25)
+            return vectors * scales @ adjoint(vectors)
+
+        def block(grad: Array, mean: Array, adam: Array, factors: Any, old: Any) -> Any:
+            factors = accumulated(factors, grad, grad, self.b2)
+            is_due = matrix.t % self.precondition_every == 0
+            roots = refreshed(is_due, lambda: jax.tree.map(root, factors), old)
+            direction = roots[0] @ mean @ roots[1]
+            if self.graft:
+                direction *= frobenius(adam) / (frobenius(direction) + 1e-16)
+            is_early = matrix.t < self.precondition_every
+            return jnp.where(is_early, adam, direction), factors, roots
+
+        stacks = (_to_blocks(x, self.block_size) for x in inputs)
+        results = map(jax.vmap(block), *stacks, state.factors, state.roots)
+        directions, factors, roots = zip(*results, strict=True)
+        direction = _from_blocks([*directions], inputs[0].shape, self.block_size)
+        return direction, ShampooState(None, None, factors, roots)

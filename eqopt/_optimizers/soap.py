@@ -1,0 +1,97 @@
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from .._core.fields import Decay, NonNegative, Size
+from .._core.masks import Mask, mask_field
+from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.optimizer import AbstractOptimizer
+from .._core.state import SUMMARY
+from .._core.views import Views, views_field
+from ._eigenbasis import (
+    AbstractEigenRule,
+    AbstractEigenState,
+    Sides,
+    accumulated,
+    rotated,
+    unrotated,
+)
+from ._linalg import normalized
+from ._matrix import Matrix, fallback_field, refreshed
+
+
+class SOAPState(AbstractEigenState):
+    """`mu` is in the weight's coordinates, and the mean square `nu` in the bases'."""
+
+    nu: PyTree = eqx.field(metadata=SUMMARY)
+
+
+def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
+    """Better bases, sorted by eigenvalue, and `nu` in their order."""
+    new = list(bases)
+    for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
+        if factor is not None and basis is not None:
+            image = normalized(factor) @ lax.stop_gradient(basis)
+            order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
+            new[axis] = jnp.linalg.qr(image[:, order]).Q
+            nu = jnp.take(nu, order, axis)
+    return tuple(new), nu
+
+
+class SOAP(AbstractEigenRule[SOAPState]):
+    r"""Adam in the eigenbases of Shampoo's two factors.
+
+    $$L \leftarrow \beta L + (1 - \beta) G G^T, \qquad
+    R \leftarrow \beta R + (1 - \beta) G^T G, \qquad
+    U = Q_L \, \text{adam}(Q_L^T G Q_R) \, Q_R^T$$
+
+    A matrix's first gradient only sets the eigenvectors $Q_L$ and $Q_R$, and does not
+    move it. They then take a step of the power method every `precondition_every` steps.
+
+    From *SOAP: Improving and Stabilizing Shampoo using Adam*, arXiv 2409.11321.
+
+    Args:
+        shampoo_beta: $\beta$, by default `b2`.
+        max_precond_dim: A longer side has no factor, and is not rotated.
+        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+
+    Example:
+        >>> import eqopt
+        >>> opt = eqopt.SOAP(3e-3, weight_decay=0.01)
+    """
+
+    learning_rate: NonNegative
+    b1: Decay = 0.95
+    b2: Decay = 0.95
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    shampoo_beta: Decay | None = None
+    precondition_every: Size = eqx.field(default=10, static=True)
+    max_precond_dim: Size = eqx.field(default=10000, static=True)
+    _: KW_ONLY
+    mask: Mask = mask_field()
+    fallback: AbstractOptimizer[Any] | None = fallback_field()
+    views: Views = views_field()
+
+    def _init_matrix(self, zeros: Array) -> SOAPState:
+        return SOAPState(zeros, *self._init_sides(zeros), zeros.real)
+
+    def _direction(
+        self, inputs: tuple[Array, ...], state: SOAPState, matrix: Matrix
+    ) -> tuple[Array, SOAPState]:
+        grad, mu = (rotated(x, *state.bases) for x in inputs)
+        t = jnp.maximum(matrix.t - 1, 1).astype(state.nu.dtype)
+        nu = jnp.where(matrix.t > 1, ema(state.nu, abs2(grad), self.b2), state.nu)
+        adam = divide(debias(mu, self.b1, t), sqrt(debias(nu, self.b2, t)) + self.eps)
+
+        decay = self.b2 if self.shampoo_beta is None else self.shampoo_beta
+        factors = accumulated(state.factors, inputs[0], inputs[0], decay)
+        old = self._started(factors, state.bases, matrix), nu
+        bases, nu = refreshed(
+            self._is_due(matrix), lambda: _power_step(factors, *old), old
+        )
+        return unrotated(adam, *state.bases), SOAPState(None, factors, bases, nu)
