@@ -21,6 +21,7 @@ from safetensors.numpy import save_file
 
 from .._core.state import AbstractCountedState
 from .._typing import checked
+from ._starts import with_starts
 
 _Tree = TypeVar("_Tree")
 
@@ -198,28 +199,11 @@ def save(path: str | os.PathLike, tree: Any) -> None:
 def _with_starts(like: PyTree, starts: dict[str, list[str]]) -> PyTree:
     """`like` with the `start` entries of the file, which a fresh state lacks."""
 
-    def visit(root: jtu.KeyPath, tree: PyTree) -> PyTree:
-        def is_inner_state(x: Any) -> bool:
-            return x is not tree and isinstance(x, AbstractCountedState)
+    def start(path: jtu.KeyPath, state: AbstractCountedState) -> dict[str, Any] | None:
+        keys = starts.get(_name(path))
+        return None if keys is None else dict.fromkeys(keys, state.count)
 
-        result = jax.tree.map_with_path(
-            lambda path, x: visit(root + path, x) if is_inner_state(x) else x,
-            tree,
-            is_leaf=is_inner_state,
-        )
-        if not isinstance(tree, AbstractCountedState):
-            return result
-        keys = starts.get(_name(root))
-        if keys is None and tree.start is None:
-            return result
-        scalar = jax.ShapeDtypeStruct((), jnp.int32)
-        old = tree.start or {}
-        start = None if keys is None else {key: old.get(key, scalar) for key in keys}
-        return eqx.tree_at(
-            lambda s: s.start, result, start, is_leaf=lambda x: x is None
-        )
-
-    return visit((), like)
+    return with_starts(like, start)
 
 
 def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
