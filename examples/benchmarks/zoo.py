@@ -1,0 +1,62 @@
+"""Time every optimizer's step beside its twin's in Optax."""
+
+import inspect
+import statistics
+
+import jax.numpy as jnp
+import optax
+from optax import contrib
+
+import eqopt
+import harness
+
+# The twins whose names differ by more than case and underscores.
+RENAMED = {"OptimisticAdam": optax.optimistic_adam_v2}
+# These have benchmarks of their own, or call the loss, which would be most of the time.
+ELSEWHERE = {"LBFGS", "Muon", "Sophia"}
+REQUIRED = {"learning_rate": 1e-3}
+
+
+def twins():
+    """For each exported optimizer that has a twin: its class and Optax's function."""
+    theirs = {
+        name.replace("_", ""): getattr(module, name)
+        for module in (contrib, optax)
+        for name in module.__dict__
+        if inspect.getmodule(getattr(module, name))
+    }
+    found = {}
+    for name in sorted(set(dir(eqopt)) - ELSEWHERE):
+        cls, twin = getattr(eqopt, name), RENAMED.get(name, theirs.get(name.lower()))
+        is_optimizer = (
+            isinstance(cls, type) and getattr(cls, "_descends", False) is True
+        )
+        if is_optimizer and twin:
+            found[name] = cls, twin
+    return found
+
+
+def compare(cls, twin, params, rounds):
+    """Our result, Optax's, and the median ratio of their times in the same round."""
+    keywords = inspect.signature(twin).parameters
+    options = {name: x for name, x in REQUIRED.items() if name in keywords}
+    key = {"key": 0} if "key" in keywords else {}
+    opts = {"eqopt": cls(**options), "optax": twin(**options, **key)}
+    results = harness.measure(opts, params, calls=4, rounds=rounds, value=jnp.ones(()))
+    ours, theirs = results.values()
+    pairs = zip(ours.samples, theirs.samples, strict=True)
+    return ours, theirs, statistics.median(x / y for x, y in pairs)
+
+
+def main(argv=None):
+    quick = harness.is_quick(__doc__, argv)
+    params, rows = harness.transformer(quick), []
+    for name, pair in list(twins().items())[: 2 if quick else None]:
+        ours, theirs, ratio = compare(*pair, params, rounds=1 if quick else 11)
+        rows.append((name, ours.ms, theirs.ms, ratio, ours.state_bytes))
+    columns = "optimizer", "eqopt, ms", "Optax, ms", "ratio", "state, bytes a parameter"
+    harness.show(f"One step on {harness.size(params):,} parameters", columns, rows)
+
+
+if __name__ == "__main__":
+    main()
