@@ -1,16 +1,31 @@
+import gc
+import os
+
 import hypothesis
 import jax
+import jaxtyping
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests run tiny programs once or twice, so their time is all compiling.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_default_matmul_precision", "highest")
+# The tests run tiny programs once or twice, so their time is all tracing and compiling.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # A folder for each worker, since JAX's cache is not safe for two writers.
+    folder = config.rootpath / ".pytest_cache" / f"jax-{jax.__version__}"
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    jax.config.update("jax_compilation_cache_dir", str(folder / worker))
+    examples = [path.stem for path in config.rootpath.glob("examples/*.py")]
+    jaxtyping.install_import_hook(examples, "beartype.beartype")
 
 
 @pytest.fixture

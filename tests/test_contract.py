@@ -19,5 +19,6 @@ def test_no_export_is_left_out():
         for _, cls in inspect.getmembers(eqopt, inspect.isclass)
         if issubclass(cls, eqopt.AbstractOptimizer) and not inspect.isabstract(cls)
     }
-    covered = {type(stage) for stage in within(OPTIMIZERS)}
+    # It breaks point 8 on purpose, and its own tests check the others.
+    covered = {eqopt.ShardState, *map(type, within(OPTIMIZERS))}
     assert sorted(cls.__name__ for cls in exported - covered) == []

@@ -1,0 +1,97 @@
+"""The checker can fail: each point catches an optimizer that breaks it."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental import io_callback
+
+import eqopt
+from eqopt._core.call import Want
+from eqopt._core.optimizer import AbstractStage
+from eqopt._core.trees import each
+from eqopt.testing import check_optimizer
+
+
+def rule(direction, rate=eqopt.NonNegative):
+    class State(eqopt.AbstractCountedState):
+        pass
+
+    class Broken(eqopt.AbstractRule[State]):
+        learning_rate: rate
+        weight_decay: eqopt.NonNegative = 0.0
+        mask: object = None
+
+        def init_leaf(self, param):
+            return State()
+
+        def direction(self, grad, state, leaf):
+            return direction(grad), state
+
+    return Broken(0.1)
+
+
+class TwoFaced(AbstractStage):
+    def _init(self, params, model, key):
+        return ()
+
+    def _apply(self, grads, state, params, call):
+        rate = 0.1 if call.want is Want.WEIGHTS else 0.2
+        return call.emit(each(lambda g: -rate * g, grads), params), state
+
+
+class Widening(AbstractStage):
+    def _init(self, params, model, key):
+        return jnp.zeros((), jnp.int32)
+
+    def _apply(self, grads, state, params, call):
+        return call.emit(grads, params), state + 0.5
+
+
+class Unplaced(AbstractStage):
+    def _init(self, params, model, key):
+        return jax.tree.map(lambda w: jnp.zeros(w.shape), params)
+
+    def _apply(self, grads, state, params, call):
+        return call.emit(grads, params), state
+
+
+def with_hidden_count(grad, count=itertools.count()):
+    return grad * io_callback(lambda: np.float32(next(count)), jnp.float32(0))
+
+
+def unstable(grad):
+    return grad / jnp.sqrt(jnp.sum(jnp.abs(grad) ** 2))
+
+
+BROKEN = [
+    (1, TwoFaced(), "differs from `update`"),
+    (2, rule(lambda g: g / g.shape[0]), "index"),
+    (3, rule(lambda g: jnp.conj(g) * 9 - 8 * g.real), "rises in complex64"),
+    (4, Widening(), "state changes"),
+    (5, rule(unstable), "not finite"),
+    (6, rule(lambda g: jnp.sign(g) * jnp.sqrt(jnp.abs(g))), "hypergradient"),
+    (7, rule(with_hidden_count), "resumed"),
+    (8, Unplaced(), "becomes"),
+    (9, rule(lambda g: g, rate=float), "learning_rate=-0.1"),
+]
+
+
+@pytest.mark.parametrize(("point", "opt", "words"), BROKEN, ids=range(1, 10))
+def test_a_broken_optimizer_is_caught(point, opt, words):
+    with pytest.raises(AssertionError, match=f"point {point} .*{words}"):
+        check_optimizer(opt, points=[point])
+
+
+def test_it_finds_a_fault_of_optax():
+    with pytest.raises(AssertionError, match="1e\\+30.*not finite"):
+        check_optimizer(optax.adam(0.1), points=[5])
+
+
+def test_a_model_of_ones_own_for_masks_that_need_it():
+    opt = eqopt.Freeze(eqopt.SGD(0.1), eqopt.select.path("layers.0"))
+    check_optimizer(opt, params=eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)))

@@ -1,0 +1,73 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from rich.console import Console
+
+import eqopt
+from eqopt import describe, select
+from tests.catalog import OPTIMIZERS
+from tests.helpers import mlp
+
+
+def line(table, start):
+    (found,) = (x for x in str(table).splitlines() if x.strip().startswith(start))
+    return " ".join(found.split())
+
+
+def test_stages_and_bytes_of_each_leaf():
+    route = eqopt.Route(
+        (select.matrices, eqopt.AdamW(0.1, mask=False)), default=optax.sgd(0.1, 0.9)
+    )
+    opt = eqopt.MultiSteps(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), route), 2)
+    table = describe(eqopt.Freeze(opt, select.path("layers.1")), mlp())
+    start = "float32 MultiSteps > ClipByGlobalNorm >"
+    assert line(table, "layers.0.weight").endswith(f"{start} [0] AdamW (no decay) 72 B")
+    assert line(table, "layers.0.bias").endswith(f"{start} [default] Optax 24 B")
+    assert line(table, "layers.1.weight").endswith("(1, 3) float32 frozen 0 B")
+    assert "13 parameters (4 frozen)" in str(table)
+    assert "!" not in str(table)
+
+
+def test_the_total_is_the_real_states_for_every_optimizer():
+    model = mlp()
+    for name, opt in OPTIMIZERS.items():
+        state = eqx.filter_eval_shape(opt.init, model)
+        total = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        assert describe(opt, model).state_bytes == total, name
+
+
+def test_like_leaves_share_a_line_and_nothing_is_allocated():
+    block = {"w": jax.ShapeDtypeStruct((10**5, 10**5), jnp.float32)}
+    table = describe(eqopt.Adam(0.1), {"blocks": [block] * 12})
+    assert line(table, "blocks").startswith("blocks.0-11.w (x12)")
+    assert line(table, "blocks").endswith("960 GB")
+
+
+def test_branches_and_views():
+    table = describe(eqopt.Graft(eqopt.Muon(0.1), eqopt.SGD(0.1)), mlp())
+    expected = "Graft > [direction] Muon (matrix of 3x2) > [magnitude] SGD"
+    assert expected in line(table, "layers.0.weight")
+
+
+def test_a_raw_gradient_is_flagged():
+    table = describe(eqopt.Masked(eqopt.SGD(0.1), select.matrices), mlp())
+    assert "raw gradient" in line(table, "layers.0.bias")
+    assert "raw gradient" not in line(table, "layers.0.weight")
+
+
+@pytest.mark.parametrize("wrap", [eqopt.Kahan, eqopt.StochasticRounding, None])
+def test_plain_rounding_is_flagged_with_its_cure(wrap):
+    opt = wrap(eqopt.SGD(0.1)) if wrap else eqopt.SGD(0.1)
+    text = str(describe(opt, jnp.ones(2, jnp.bfloat16)))
+    assert ("plain rounding" in text and "MasterWeights" in text) == (wrap is None)
+
+
+def test_names_stay_text():
+    table = describe(eqopt.SGD(0.1), {"<script>[/bold]": jnp.ones(2)})
+    assert "&lt;script&gt;[/bold]" in table._repr_html_()
+    assert "<script>" not in table._repr_html_()
+    with (console := Console()).capture() as capture:
+        console.print(table)
+    assert "<script>[/bold]" in capture.get()

@@ -1,0 +1,262 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxtyping import TypeCheckError
+
+import eqopt
+from eqopt._wrappers._codec import compress, is_compressed, is_quantized, load, store
+
+from ..helpers import assert_close, problem, run
+
+DTYPES = ["bfloat16", "int8"]
+SHAPES = {"w": (64, 64), "b": (64,)}
+ADAM = eqopt.AdamW(0.01)
+
+
+def values(stored):
+    return np.asarray(load(stored, jnp.float32), np.float64)
+
+
+def through(x, dtype="int8", salt=1):
+    x = jnp.asarray(x, jnp.float32)
+    return values(store(x, compress(x, dtype, 32), np.uint32(salt)))
+
+
+def compressed(state):
+    """The paths of the compressed arrays."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, x in jax.tree.leaves_with_path(state.inner_state, is_quantized)
+        if is_compressed(x)
+    }
+
+
+def nbytes(tree):
+    return sum(x.nbytes for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("shape", [(3, 64), (64, 3, 3), (5, 45), (33,)])
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_codes_are_within_one_level(shape, is_signed):
+    x = np.random.default_rng(0).normal(size=shape)
+    x = x if is_signed else x**2
+    y = through(x)
+    level = np.sqrt(1.01 * abs(x).max()) / (127 if is_signed else 255)
+    assert (abs(np.sqrt(abs(x)) - np.sqrt(abs(y))) <= level).all()
+    assert (x * y >= 0).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_storing_is_unbiased(dtype, sign):
+    x = np.float32(np.geomspace(1e-4, 1.3, 32) * sign ** np.arange(32))
+    y = through(np.tile(x, (2**14, 1)), dtype)
+    assert (abs(y.mean(0) - x) <= 4.5 * y.std(0) / 2**7 + 1e-6 * abs(x)).all()
+
+
+def test_extreme_groups():
+    largest = np.finfo(np.float32).max
+    x = np.zeros((6, 32), np.float32)
+    x[1:, :2] = [[1e30, 1e-30], [2e-38, -0.0], [-largest, 1], [np.inf, 1], [np.nan, 1]]
+    y = through(x)
+    assert (y[0] == 0).all() and (y[:4, 2:] == 0).all()
+    assert y[1, 1] > 0 and y[2, 0] > 0
+    np.testing.assert_allclose(y[[1, 3], 0], [1e30, -largest], rtol=0.01)
+    assert not np.isfinite(y[4:, 0]).any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_second_moment_decays_beside_one_that_does_not(dtype):
+    opt, w = eqopt.CompressState(eqopt.Adam(0.0), dtype), jnp.zeros((128, 32))
+    ones = jnp.ones_like(w)
+
+    def body(t, state):
+        return opt.step(jnp.where(t < 1000, ones, w.at[:, 0].set(1)), w, state)[1]
+
+    nu = values(jax.lax.fori_loop(0, 2000, body, opt.init(w)).inner_state.nu)
+    kept = 0.999**1000
+    assert nu[:, 0].mean() == pytest.approx(1 - kept**2, rel=0.02)
+    assert nu[:, 1:].mean() == pytest.approx((1 - kept) * kept, rel=0.02)
+
+
+def test_steps_stay_bounded_when_a_group_spans_many_sizes():
+    rng = np.random.default_rng(0)
+    sizes = rng.lognormal(sigma=4, size=(64, 64))
+    opt, w = eqopt.CompressState(eqopt.Adam(1.0), "int8"), jnp.zeros((64, 64))
+    state = opt.init(w)
+    for _ in range(100):
+        grad = jnp.float32(sizes * rng.normal(size=w.shape))
+        update, state = opt.update(grad, state)
+        # Exact Adam's bound is (1 - b1) / sqrt((1 - b2) (1 - b1**2 / b2)).
+        assert abs(np.asarray(update)).max() < 7.3
+        mu, nu = values(state.inner_state.mu), values(state.inner_state.nu)
+        assert (nu[mu != 0] > 0).all()
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("bfloat16", 0.01), ("int8", 0.05)])
+@pytest.mark.parametrize(
+    ("inner", "paths"),
+    [
+        (ADAM, {"mu.w", "nu.w"}),
+        (optax.adam(0.01), {"0.mu.w", "0.nu.w"}),
+        (eqopt.Flatten(eqopt.SGD(0.1, 0.9)), {"trace"}),
+        (eqopt.Muon(0.02), {"mu.w"}),
+        (
+            eqopt.MultiSteps(eqopt.Cautious(eqopt.SGD(0.1)), 3),
+            {"acc_grads.w"},
+        ),
+    ],
+    ids=["rule", "optax", "flat", "matrix", "accumulator"],
+)
+def test_it_follows_the_float32_run(inner, paths, dtype, tol):
+    w, grads = problem(12, SHAPES)
+    opt = eqopt.CompressState(inner, dtype)
+    new, state = run(opt, w, grads)
+    expected, _ = run(opt.inner, w, grads)
+    assert compressed(state) == paths
+    gap, moved = (np.linalg.norm(x["w"] - expected["w"]) for x in (new, w))
+    assert 0 < gap < tol * moved
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_step_uses_the_unrounded_moments(dtype):
+    w, grads = problem(1, SHAPES)
+    new, _ = run(eqopt.CompressState(ADAM, dtype), w, grads)
+    assert_close(new, run(ADAM, w, grads)[0])
+
+
+class AnchorState(eqopt.AbstractCountedState):
+    anchor: jax.Array
+    sums: tuple[jax.Array, jax.Array]
+
+
+class Anchored(eqopt.AbstractRule[AnchorState]):
+    learning_rate: eqopt.NonNegative
+    weight_decay: eqopt.NonNegative = 0.0
+    mask: object = None
+
+    def init_leaf(self, param):
+        return AnchorState(param, (jnp.zeros_like(param), jnp.zeros(param.shape[:1])))
+
+    def direction(self, grad, state, leaf):
+        sums = state.sums[0] + grad, state.sums[1]
+        return sums[0] + leaf.param - state.anchor, AnchorState(state.anchor, sums)
+
+
+def test_a_users_rule_keeps_its_copy_of_the_weights():
+    w, grads = problem(2, SHAPES)
+    _, state = run(eqopt.CompressState(Anchored(0.1), "int8"), w, grads)
+    assert compressed(state) == {"sums.w.0"}
+    assert_close(state.inner_state.anchor, w, 0)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        eqopt.EMA(eqopt.SGD(0.1)),
+        eqopt.Adafactor(0.1, min_dim_size_to_factor=2),
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+        optax.lbfgs(),
+    ],
+    ids=["average", "factors", "optax-factors", "optax-lbfgs"],
+)
+def test_what_is_left_exact(inner):
+    opt = eqopt.CompressState(inner, "int8", min_size=2)
+    state = eqx.filter_eval_shape(opt.init, {"w": jnp.ones((64, 64))})
+    assert compressed(state) == set()
+
+
+def test_small_and_complex_leaves_are_left_exact():
+    w = {"small": jnp.ones(1023), "complex": jnp.ones(1024, jnp.complex64)}
+    assert compressed(eqopt.CompressState(eqopt.Trace(0.9), "int8").init(w)) == set()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("inner", [ADAM, optax.adam(0.01)], ids=["rule", "optax"])
+def test_idle_state_keeps_its_bits(inner, dtype):
+    w, grads = problem(2, {"a": (32, 32), "b": (32, 32)})
+    opt = eqopt.CompressState(eqopt.MultiSteps(inner, 2), dtype)
+    w, before = run(opt, w, grads)
+    _, after = run(opt, w, grads[:1], before)
+    assert eqx.tree_equal(*(s.inner_state.inner_opt_state for s in (before, after)))
+    _, after = run(opt, w, [{**g, "b": None} for g in grads], before)
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
+    ):
+        if "'b'" in jax.tree_util.keystr(path):
+            np.testing.assert_array_equal(x, y)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 6.01), ("int8", 4.25)])
+@pytest.mark.parametrize("k", [None, 8])
+def test_bytes_a_parameter(dtype, limit, k):
+    inner = eqopt.StochasticRounding(ADAM)
+    opt = eqopt.CompressState(eqopt.MultiSteps(inner, k) if k else inner, dtype)
+    w = jnp.zeros((256, 256), jnp.bfloat16)
+    state = opt.init(w)
+    step = jax.jit(lambda *args: opt.step(*args), donate_argnums=(1, 2))
+    memory = step.lower(w, w, state).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < w.size
+    assert k or nbytes((w, state)) <= limit * w.size
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_runs_store_the_same_codes(kind):
+    # The groups of the last two lie across shards, and the last is padded.
+    w, grads = problem(2, {"a": (16, 64), "b": (32, 32), "c": (30, 50)})
+    opt = eqopt.CompressState(eqopt.SGD(0.5, 0.5), "int8")
+    expected = run(opt, w, grads)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind))
+    sharding = NamedSharding(mesh, PartitionSpec("x", "y"))
+    with jax.set_mesh(mesh):
+        w, grads = jax.device_put((w, grads), sharding)
+        for state in opt.init(w), eqx.filter_jit(opt.init)(w):
+            trace = state.inner_state.trace
+            assert trace["a"].scales.sharding.is_equivalent_to(sharding, 2)
+            for x in trace.values():
+                assert x.codes.sharding.is_equivalent_to(sharding, 2)
+        assert_close(run(opt, w, grads), expected)
+        step = jax.jit(lambda w, state: opt.step(w, w, state))
+        text = step.lower(w["a"], opt.init(w["a"])).compile().as_text()
+    assert not any(op in text for op in ("all-gather", "all-reduce", "collective"))
+
+
+def test_other_tools_read_the_state():
+    w, grads = problem(2, SHAPES)
+    opt = eqopt.CompressState(eqopt.EMA(ADAM, 0.0), jnp.int8)
+    w, state = run(opt, w, grads)
+    assert_close(eqopt.eval_params(opt, state, w), w)
+    assert_close(eqopt.metrics(opt, state)["learning_rate"], 0.01)
+    specs = eqopt.tree.tree_map_params(
+        opt,
+        lambda _, spec: spec,
+        state,
+        {"w": "rows", "b": "all"},
+        transform_non_params=lambda _: "whole",
+    )
+    assert jax.tree.structure(specs) == jax.tree.structure(state)
+    mu = specs.inner_state.inner_state.mu
+    assert (mu["w"].codes, mu["w"].scales, mu["b"]) == ("rows", "whole", "all")
+
+
+def test_a_leaf_that_joins_late_takes_a_fresh_step():
+    w, grads = problem(3, {"a": (32, 32), "b": (32, 32)})
+    opt = eqopt.CompressState(eqopt.Adam(0.01), "int8")
+    w, state = run(eqopt.Freeze(opt, eqopt.select.path("b")), w, grads)
+    updates, _ = opt.update(grads[0], eqopt.migrate(state, opt.init(w)), w)
+    assert_close(updates["b"], -0.01 * np.sign(grads[0]["b"]), 1e-5)
+
+
+def test_mistakes():
+    with pytest.raises(TypeCheckError, match="`dtype` must be .*int8"):
+        eqopt.CompressState(ADAM, "float16")
+    with pytest.raises(ValueError, match="`group_size`"):
+        eqopt.CompressState(ADAM, "int8", 0)
+    w = jnp.ones((32, 32))
+    state = eqopt.CompressState(ADAM, "bfloat16").init(w)
+    with pytest.raises(ValueError, match="does not belong"):
+        eqopt.CompressState(ADAM, "int8").step(w, w, state)
