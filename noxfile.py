@@ -1,0 +1,116 @@
+"""Everything that a contributor runs. `nox -l` lists it."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["lint", "typecheck", "tests"]
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--quiet"
+BENCHMARKS = ["steps", "leaves", "zoo", "matrix", "precision", "precision_loss", "race"]
+CORE = [
+    "tests/clients",
+    "tests/combinators",
+    "tests/core",
+    "tests/optimizers/test_sgd_adam.py",
+    "tests/test_compat.py",
+    "tests/test_control.py",
+    "tests/test_sharding.py",
+    "tests/tools/test_checkpoint.py",
+    "tests/tools/test_make_step.py",
+    "tests/wrappers/test_freeze.py",
+    "tests/wrappers/test_skipping.py",
+    *(
+        f"tests/test_contract.py::test_contract[{name}]"
+        for name in ["AdamW", "Flatten", "Muon", "StochasticRounding"]
+    ),
+]
+
+
+def install(session: nox.Session, *groups: str, pins: tuple[str, ...] = ()) -> None:
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups), *pins)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests, on the newest JAX that this Python takes."""
+    install(session, "test")
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(python="3.11")
+def oldest(session: nox.Session) -> None:
+    """Run the core tests and the Optax clients at the lower bounds."""
+    pins = tuple(x.replace(">=", "==") for x in PROJECT["project"]["dependencies"])
+    install(session, "test", "clients", pins=pins)
+    session.run(*PYTEST, *(session.posargs or CORE))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """Run pyright on the source, and check that the public API is fully typed."""
+    install(session, "typecheck")
+    session.run("pyright")
+    session.run("pyright", "--verifytypes", "eqopt", "--ignoreexternal", silent=True)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train the example transformer. Arguments go after `--`."""
+    install(session)
+    session.run("python", "examples/train_gpt.py", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Print every figure in the docs, or those of the benchmarks named after `--`."""
+    install(session, "bench")
+    for name in session.posargs or BENCHMARKS:
+        session.run("python", f"examples/benchmarks/{name}.py")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install the wheel, the sdist and the last commit, and train with each."""
+    session.install("uv")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("uv", "build", "--quiet", "--out-dir", "dist", ROOT)
+        sources = [*Path("dist").glob("eqopt-*"), f"eqopt @ git+{ROOT.as_uri()}"]
+        for i, source in enumerate(sources):
+            python = Path(f"env{i}", "bin", "python")
+            session.run("uv", "venv", "--quiet", "-p", sys.executable, f"env{i}")
+            session.run("uv", "pip", "install", "--quiet", "-p", python, source)
+            session.run(python, "-I", ROOT / "examples/first_steps.py", external=True)
+
+
+@nox.session(python="3.11", venv_backend="virtualenv")
+def references(session: nox.Session) -> None:
+    """Record the PyTorch optimizers' trajectories that the tests compare with."""
+    session.install(*nox.project.dependency_groups(PROJECT, "references"))
+    session.install(
+        "--no-deps",
+        "--ignore-requires-python",
+        "-r",
+        "tests/references/requirements.txt",
+    )
+    session.run("python", "tests/references/record.py")
