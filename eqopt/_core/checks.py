@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from beartype.door import is_bearable
 from jax.tree_util import GetAttrKey, KeyPath
 from jaxtyping import PRNGKeyArray, PyTree, TypeCheckError
 
@@ -28,7 +29,7 @@ def check_model(params: PyTree) -> None:
 
 
 def check_key(key: Any) -> None:
-    if not isinstance(key, PRNGKeyArray | None):
+    if not is_bearable(key, PRNGKeyArray | None):
         raise TypeCheckError(
             f"`key` must be a JAX key, such as `jax.random.key(0)`, but got {key!r}."
         )

@@ -187,9 +187,10 @@ class AbstractRule(AbstractLeafwise[Counted]):
             that their squares are finite. Set it to `False` if the rule takes none.
 
     Example:
-        >>> import jax, jax.numpy as jnp, eqopt
+        >>> import jax.numpy as jnp, eqopt
+        >>> from jaxtyping import PyTree
         >>> class SignState(eqopt.AbstractCountedState):
-        ...     mu: jax.Array
+        ...     mu: PyTree
         >>> class Sign(eqopt.AbstractRule[SignState]):
         ...     learning_rate: eqopt.NonNegative
         ...     b1: eqopt.Decay = 0.9

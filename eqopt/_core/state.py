@@ -1,10 +1,15 @@
 """The bases of every optimizer's state."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
+
+if TYPE_CHECKING:
+    _Count: TypeAlias = Int[Array, ""]
+else:  # a rule builds its state with no count, and an import hook would check that
+    _Count = Int[Array, ""] | None
 
 
 class AbstractState(eqx.Module):
@@ -16,14 +21,14 @@ class AbstractCountedState(AbstractState):
 
     A rule's state subclasses this with one field for each thing that it remembers.
     The rule sees one leaf's values in those fields, and the user sees trees shaped
-    like the model. The library fills in the two fields below.
+    like the model, so annotate them as `PyTree`. The library fills in the two below.
 
     Attributes:
         count: How often the stage has run, which is what its schedules read.
         start: For each leaf that `migrate` added, by path, the count when it joined.
     """
 
-    count: Int[Array, ""] = eqx.field(default=cast(Any, None), kw_only=True)
+    count: _Count = eqx.field(default=cast(Any, None), kw_only=True)
     start: dict[str, Int[Array, ""]] | None = eqx.field(default=None, kw_only=True)
 
 

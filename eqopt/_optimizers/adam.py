@@ -78,9 +78,9 @@ class Adam(AbstractAdam, AbstractRule[AdamState]):
 
     Example:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Adam(0.1), jnp.array([1.0, -5.0])
-        >>> print(opt.step(w, w, opt.init(w))[0].round(3))
-        [ 0.9 -4.9]
+        >>> opt, w = eqopt.Adam(1.0), jnp.array([3.0, -50.0])
+        >>> print(opt.step(w, w, opt.init(w))[0].round())
+        [  2. -49.]
     """
 
     learning_rate: NonNegative

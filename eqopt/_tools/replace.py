@@ -26,7 +26,7 @@ def _check_name(opt: AbstractOptimizer[Any], name: str) -> None:
         if any(f.name == name for m in modules.values() for f in dataclasses.fields(m)):
             raise ValueError(
                 f"`{name}` is not a numeric hyperparameter, so the old state may not "
-                "fit. Build the new optimizer, and carry the state over with `migrate`."
+                "fit. Build the new optimizer, and `migrate` the state to it."
             )
         known = sorted({key for m in modules.values() for key in hyperparameters(m)})
         near = difflib.get_close_matches(name, known) or known
@@ -63,7 +63,7 @@ def _replaced(node: Any, changes: dict[str, Any]) -> Any:
     if isinstance(new, AbstractStage) and _layout(new) != _layout(node):
         raise ValueError(
             f"Changing `{'`, `'.join(own)}` changes what {type(new).__name__} keeps in "
-            "its state. Build the new optimizer, and carry the state over with `migrate`."
+            "its state. Build the new optimizer, and `migrate` the state to it."
         )
     return new
 
@@ -73,7 +73,7 @@ def replace(opt: Optimizer, **changes: Any) -> Optimizer:
     """A copy of `opt` with hyperparameters changed, for which the old state is valid.
 
     Each name is changed wherever it occurs: inside wrappers, branches and schedules. It
-    is an error if it occurs with different values, or if the state would have to change.
+    is an error if it occurs with different values, or if the state would not fit.
 
     Example:
         >>> import eqopt
