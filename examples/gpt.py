@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, UInt8
 
 VOCABULARY = 256
 CONTEXT = 64
@@ -161,7 +161,10 @@ def evaluate(
 
 @eqx.filter_jit
 def _generate(
-    model: GPT, window: Int[Array, " time"], temperature: float, keys: PRNGKeyArray
+    model: GPT,
+    window: Int[Array, " time"],
+    temperature: float,
+    keys: Key[Array, " length"],
 ) -> Int[Array, " length"]:
     def step(window: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
         noise = temperature * jax.random.gumbel(key, (VOCABULARY,))
