@@ -23,10 +23,7 @@ from ..helpers import assert_close
 from . import long_run
 from .long_run import OPT, WINDOW, on_mesh, train, weights
 
-pytestmark = [
-    pytest.mark.skipif(os.name != "posix", reason="needs fork and signals"),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax"),
-]
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
 @pytest.fixture
