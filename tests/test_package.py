@@ -1,0 +1,76 @@
+"""The package as a whole: its layers, its import, and its types in a user's file."""
+
+import ast
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "_typing",
+    "tree control",
+    "_core",
+    "select schedules _transforms _combinators",
+    "_wrappers",
+    "_optimizers",
+    "_tools",
+    "compat testing",
+    "__init__",
+]
+RANKS = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
+
+USER = """
+import equinox as eqx
+import jax
+import eqopt
+
+model = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0))
+opt = eqopt.AdamW(1e-3, b2=0.95, weight_decay=0.1, mask=eqopt.select.matrices)
+reveal_type(opt.step(model, model, opt.init(model)))
+frozen = eqopt.Freeze(opt, eqopt.select.path("layers.0"))
+reveal_type(frozen.init(model))
+outer = eqopt.MultiSteps(eqopt.Chain(eqopt.Clip(1.0), eqopt.Muon(0.02)), 4)
+reveal_type(outer.update(model, outer.init(model), model)[1])
+reveal_type(eqopt.eval_params(opt, opt.init(model), model))
+reveal_type(eqopt.load("file", model))
+eqopt.AdamW(eqopt.schedules.WarmupCosine(1e-3, 10, 100), weight_dcay=0.1)
+"""
+
+
+def test_imports_point_one_way():
+    upward = []
+    for path in ROOT.glob("eqopt/**/*.py"):
+        *package, _ = parts = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                relative = "." * node.level + (node.module or node.names[0].name)
+                target = importlib.util.resolve_name(relative, ".".join(package))
+                if RANKS[target.split(".")[1]] > RANKS[parts[1]]:
+                    upward.append((parts, target))
+    assert upward == []
+
+
+def test_importing_starts_no_backend():
+    # JAX refuses this setting once a backend has started.
+    code = "import eqopt, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    command = [sys.executable, "-c", f"{code}; print(jax.device_count('cpu'))"]
+    assert subprocess.check_output(command, text=True) == "3\n"
+
+
+def test_pyright_follows_a_users_types_and_flags_a_misspelt_keyword(tmp_path):
+    (tmp_path / "user.py").write_text(USER)
+    pyright = sys.executable, "-m", "pyright", "--outputjson", "--pythonpath"
+    result = subprocess.run(
+        [*pyright, sys.executable, "user.py"], cwd=tmp_path, capture_output=True
+    )
+    found = json.loads(result.stdout)["generalDiagnostics"]
+    assert [x["message"].rpartition(" is ")[2] for x in found] == [
+        '"tuple[MLP, AdamState]"',
+        '"AdamState"',
+        '"MultiStepsState"',
+        '"MLP"',
+        '"MLP"',
+        'No parameter named "weight_dcay"',
+    ]
