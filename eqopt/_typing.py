@@ -1,10 +1,18 @@
-"""Run-time checking of public signatures."""
+"""Annotations, and the run-time checking of public signatures."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from beartype import BeartypeConf, beartype
 from jaxtyping import jaxtyped
+
+# jaxtyping's `PyTree` and JAX's `KeyPath` are unknown types to a static checker, which
+# would report everything that users get from us as partly unknown.
+if TYPE_CHECKING:
+    PyTree: TypeAlias = Any
+else:
+    from jaxtyping import PyTree as PyTree
+KeyPath: TypeAlias = tuple[Any, ...]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

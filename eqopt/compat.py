@@ -13,20 +13,18 @@ Example:
 
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 from optax import (
     ApplyIfFiniteState,
     ConditionallyMaskState,
     ConditionallyTransformState,
-    GradientTransformationExtraArgs,
     MaskedState,
     MultiStepsState,
 )
@@ -35,7 +33,7 @@ from ._core.bridge import OptimizerLike, to_optax
 from ._core.masks import Mask, chosen
 from ._core.optimizer import AbstractOptimizer
 from ._core.trees import leaves, only, trainable
-from ._typing import checked
+from ._typing import KeyPath, PyTree, checked
 from ._wrappers import apply_if_finite as _finite
 from ._wrappers import conditional as _conditional
 from ._wrappers import masked as _masked
@@ -69,10 +67,10 @@ __all__ = [
     "skip_not_finite",
 ]
 
-MaskedNode = type(None)
+MaskedNode: type[None] = type(None)
 """What stands in a state for a leaf that is masked out: `MaskedNode()` is `None`."""
 
-MaybeUpdateState = ConditionallyTransformState
+MaybeUpdateState: type[optax.ConditionallyTransformState] = ConditionallyTransformState
 """The state of `maybe_update`."""
 
 
@@ -99,7 +97,7 @@ def _as_wide_as(grads: PyTree, tree: PyTree) -> PyTree:
 
 def _transformation(
     opt: AbstractOptimizer[Any], ours: Any = None, theirs: Any = None
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """`opt`, with the named tuple `theirs` in place of its state class `ours`."""
 
     def outward(state: Any) -> Any:
@@ -120,7 +118,7 @@ def _transformation(
         updates, state = opt.update(updates, state, params, **extra_args)
         return updates, outward(state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _truths(mask: Mask) -> Mask:
@@ -137,7 +135,7 @@ def _truths(mask: Mask) -> Mask:
 @checked
 def masked(
     inner: OptimizerLike, mask: Mask, *, mask_compatible_extra_args: bool = False
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """`eqopt.Masked`: run `inner` on the chosen leaves, and pass the others on.
 
     Args:
@@ -160,13 +158,13 @@ def masked(
         }
         return tx.update(updates, state, params, **extra_args)
 
-    return GradientTransformationExtraArgs(
+    return optax.GradientTransformationExtraArgs(
         tx.init, update if mask_compatible_extra_args else tx.update
     )
 
 
 @checked
-def flatten(inner: OptimizerLike) -> GradientTransformationExtraArgs:
+def flatten(inner: OptimizerLike) -> optax.GradientTransformationExtraArgs:
     """`eqopt.Flatten`: run `inner` on all leaves joined into one vector."""
     return _transformation(Flatten(inner))
 
@@ -174,7 +172,7 @@ def flatten(inner: OptimizerLike) -> GradientTransformationExtraArgs:
 @checked
 def apply_if_finite(
     inner: OptimizerLike, max_consecutive_errors: ArrayLike
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """`eqopt.ApplyIfFinite`: skip gradients with inf or NaN, up to so many in a row."""
     limit = int(min(cast(Any, max_consecutive_errors), jnp.iinfo(jnp.int32).max))
     opt = _finite.ApplyIfFinite(cast(Any, inner), limit)
@@ -186,7 +184,7 @@ def conditionally_mask(
     inner: OptimizerLike,
     should_transform_fn: Callable[..., ArrayLike],
     forward_extra_args: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """`eqopt.ConditionallyMask`: run `inner` on some steps, and else give zeros."""
     opt = _conditional.ConditionallyMask(
         cast(Any, inner), should_transform_fn, forward_extra_args
@@ -201,7 +199,7 @@ def conditionally_transform(
     inner: OptimizerLike,
     should_transform_fn: Callable[..., ArrayLike],
     forward_extra_args: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """`eqopt.ConditionallyTransform`: run `inner` on some steps, and else pass on."""
     opt = _conditional.ConditionallyTransform(
         cast(Any, inner), should_transform_fn, forward_extra_args
@@ -214,7 +212,7 @@ def conditionally_transform(
 # Not `checked`, so that the warning points at the caller.
 def maybe_update(
     inner: OptimizerLike, should_update_fn: Callable[[Array], ArrayLike]
-) -> GradientTransformationExtraArgs:
+) -> optax.GradientTransformationExtraArgs:
     """Deprecated: the old name of `conditionally_transform`."""
     warnings.warn(
         "`maybe_update` is deprecated: call `conditionally_transform`.",
@@ -224,8 +222,20 @@ def maybe_update(
     return conditionally_transform(inner, should_update_fn)
 
 
-# A subclass, since whatever takes Optax's own must recognise this one.
-class MultiSteps(optax.MultiSteps):
+if TYPE_CHECKING:  # Optax ships no types, which would leave the subclass unknown
+
+    class _OptaxMultiSteps:
+        inner_opt: optax.GradientTransformationExtraArgs
+
+        def __init__(self, *args: Any) -> None: ...
+        def has_updated(self, state: optax.MultiStepsState) -> Array: ...
+        def gradient_transformation(self) -> optax.GradientTransformation: ...
+
+else:  # whatever takes Optax's own must recognise a subclass
+    _OptaxMultiSteps = optax.MultiSteps
+
+
+class MultiSteps(_OptaxMultiSteps):
     """`eqopt.MultiSteps`: accumulate gradients, and run `opt` once on every `k`.
 
     It has Optax's `has_updated`, `gradient_transformation` and `inner_opt`.
@@ -257,7 +267,7 @@ class MultiSteps(optax.MultiSteps):
             MultiStepsState,
         )
 
-    def init(self, params: PyTree) -> MultiStepsState:
+    def init(self, params: PyTree) -> optax.MultiStepsState:
         """The state before the first gradient."""
         state = cast(MultiStepsState, self._tx.init(params))
 
@@ -271,10 +281,10 @@ class MultiSteps(optax.MultiSteps):
     def update(
         self,
         updates: PyTree,
-        state: MultiStepsState,
+        state: optax.MultiStepsState,
         params: PyTree = None,
         **extra_args: Any,
-    ) -> tuple[PyTree, MultiStepsState]:
+    ) -> tuple[PyTree, optax.MultiStepsState]:
         """The updates, which are zero until a window ends, and the next state."""
         wide = state._replace(acc_grads=_as_wide_as(updates, state.acc_grads))
         updates, new = cast(Any, self._tx.update(updates, wide, params, **extra_args))

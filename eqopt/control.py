@@ -13,9 +13,9 @@ import jax.core
 import jax.numpy as jnp
 import jax.tree_util as jtu
 from jax import lax
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import ArrayLike
 
-from ._typing import checked
+from ._typing import PyTree, checked
 
 __all__ = [
     "cached_jit",

@@ -18,12 +18,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import PyTree
 
 from ._core import layers
 from ._core.masks import AbstractSelector, Paths, under
 from ._core.trees import dotted, is_none, leaves, nodes, trainable
-from ._typing import checked
+from ._typing import PyTree, checked
 
 __all__ = ["AbstractSelector", "leaf", "matrices", "path", "type", "where"]
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, merge, split_key
@@ -14,6 +14,7 @@ from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
 from .._core.plan import Part
 from .._core.trees import only
 from .._core.wrapper import check_single_stream
+from .._typing import PyTree
 
 State = TypeVar("State")
 

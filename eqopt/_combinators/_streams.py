@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from jaxtyping import PyTree
-
 from .._core.optimizer import AbstractOptimizer, within
+from .._typing import PyTree
 
 State = TypeVar("State")
 

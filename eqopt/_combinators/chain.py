@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, Want, split_key
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.trees import leaves, quoted
+from .._typing import PyTree
 from ._streams import (
     AbstractMultiStream,
     check_not_owners,

@@ -3,7 +3,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen, working_dtype
 from .._core.bridge import as_optimizer
@@ -15,6 +15,7 @@ from .._core.plan import Part
 from .._core.rule import AbstractRule
 from .._core.trees import each
 from .._core.wrapper import check_single_stream
+from .._typing import PyTree
 from ..tree._norm import norm
 from .parallel import Parallel
 

@@ -4,13 +4,14 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen, working_dtype
 from .._core.call import Call
 from .._core.fields import Size
 from .._core.plan import Part
 from .._core.trees import each
+from .._typing import PyTree
 from ._streams import AbstractMultiStream
 
 

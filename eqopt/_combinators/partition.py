@@ -2,13 +2,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import PyTree
 
 from .._core.bridge import OptimizerLike
 from .._core.masks import Labels, as_labels
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractState
 from .._core.trees import leaves, quoted
+from .._typing import PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 
 

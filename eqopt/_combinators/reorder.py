@@ -3,11 +3,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Call
 from .._core.fields import Size
 from .._core.plan import Part
+from .._typing import PyTree
 from ._streams import AbstractMultiStream, pack
 
 

@@ -3,13 +3,13 @@ from types import EllipsisType
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import PyTree
 
-from .._core.bridge import OptimizerLike
+from .._core.bridge import OptaxLike, OptimizerLike
 from .._core.masks import AbstractSelector, as_mask, chosen
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractState
 from .._core.trees import leaves, quoted
+from .._typing import PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 
 
@@ -50,7 +50,7 @@ class Route(AbstractGrouped[RouteState]):
     ):
         for route in routes:
             is_pair = type(route) in (tuple, list) and len(route) == 2
-            if not is_pair or isinstance(route[0], OptimizerLike):
+            if not is_pair or isinstance(route[0], AbstractOptimizer | OptaxLike):
                 raise TypeError(
                     "Route takes pairs `(selector, optimizer)`, in that order, and "
                     "`default=optimizer` for the other leaves."

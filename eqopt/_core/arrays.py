@@ -6,7 +6,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
+
+from .._typing import PyTree
 
 
 def working_dtype(x: Any) -> jnp.dtype:

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from .._typing import checked
+from .._typing import PyTree, checked
 from ..tree._params import map_param_trees
 from .arrays import follow, like, widen, working_dtype
 from .call import Call
@@ -16,7 +16,7 @@ from .optimizer import AbstractOptimizer, AbstractStage
 from .trees import each, is_none, leaves, only
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
-OptimizerLike: TypeAlias = AbstractOptimizer | OptaxLike
+OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
 
 
 def _plugged(tree: PyTree, hole: Any) -> PyTree:
@@ -101,7 +101,7 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
 
 
 @checked
-def to_optax(opt: AbstractOptimizer) -> optax.GradientTransformationExtraArgs:
+def to_optax(opt: AbstractOptimizer[Any]) -> optax.GradientTransformationExtraArgs:
     """Make an Optax transformation of an optimizer, for libraries that expect one.
 
     Example:

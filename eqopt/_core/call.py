@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
+from .._typing import PyTree
 from .arrays import like, widen, working_dtype
 from .fields import is_zero
 from .trees import each, leaves, only

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from beartype.door import is_bearable
-from jax.tree_util import GetAttrKey, KeyPath
-from jaxtyping import PRNGKeyArray, PyTree, TypeCheckError
+from jax.tree_util import GetAttrKey
+from jaxtyping import PRNGKeyArray, TypeCheckError
 
+from .._typing import KeyPath, PyTree
 from .state import AbstractCountedState, AbstractState
 from .trees import ancestor, is_none, leaves, nodes, quoted, trainable, without
 

@@ -3,9 +3,8 @@
 from typing import Any
 
 import equinox as eqx
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
+from .._typing import KeyPath, PyTree
 from .trees import dotted, leaves, nodes, trainable
 
 nn = eqx.nn

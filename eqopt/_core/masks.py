@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 import equinox as eqx
 import jax
 import numpy as np
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
+from .._typing import KeyPath, PyTree
 from .trees import ancestor, leaves, nodes, quoted, trainable
 
 Paths = frozenset[KeyPath]

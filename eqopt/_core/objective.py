@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
+from .._typing import PyTree
 from .call import Call
 from .scalars import scalar
 

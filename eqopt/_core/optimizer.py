@@ -8,10 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray
 
-from .._typing import checked
+from .._typing import KeyPath, PyTree, checked
 from . import checks
 from .arrays import like, put_back, settle
 from .call import Call, Want
@@ -146,13 +145,19 @@ def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _aligned(optimizer: AbstractOptimizer, grads: PyTree, params: PyTree) -> PyTree:
+def _aligned(
+    optimizer: AbstractOptimizer[Any], grads: PyTree, params: PyTree
+) -> PyTree:
     per_example = any(stage._reduces_examples for stage in within(optimizer))
     return checks.aligned(grads, params, per_example)
 
 
 def _run(
-    optimizer: AbstractOptimizer, grads: PyTree, state: Any, params: PyTree, call: Call
+    optimizer: AbstractOptimizer[Any],
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    call: Call,
 ) -> tuple[PyTree, Any]:
     new = optimizer._apply(grads, state, params, call)
     checks.check_reduced(grads, params, new, (params, state))
@@ -166,7 +171,7 @@ def _fresh(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
 @eqx.filter_jit
 @checked
 def _step(
-    optimizer: AbstractOptimizer,
+    optimizer: AbstractOptimizer[Any],
     grads: PyTree,
     params: PyTree,
     state: PyTree,
@@ -193,7 +198,7 @@ def _step(
 @eqx.filter_jit
 @checked
 def _update(
-    optimizer: AbstractOptimizer,
+    optimizer: AbstractOptimizer[Any],
     given: PyTree,
     state: PyTree,
     params: PyTree,

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
-
+from .._typing import KeyPath, PyTree
 from .trees import leaves, quoted
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
+from .._typing import PyTree
 from .arrays import placed
 
 Seed: TypeAlias = int | Int[Array, ""] | PRNGKeyArray

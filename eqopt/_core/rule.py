@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
-from jaxtyping import Array, Float, Inexact, Int, PyTree
+from jaxtyping import Array, Float, Inexact, Int
 
+from .._typing import KeyPath, PyTree
 from .arrays import follow, like, widen, working_dtype
 from .call import Call, Step
 from .fields import at

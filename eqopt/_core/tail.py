@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
+from .._typing import KeyPath, PyTree
 from .call import Call, Step
 from .fields import is_zero
 from .masks import Paths, chosen

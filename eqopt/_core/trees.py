@@ -5,8 +5,8 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
+
+from .._typing import KeyPath, PyTree
 
 
 def is_none(x: Any) -> bool:

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
+from .._typing import KeyPath, PyTree
 from . import layers
 from .fields import AbstractChecked, Size
 from .masks import AbstractSelector, as_mask, chosen

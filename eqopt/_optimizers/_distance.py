@@ -5,13 +5,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import zeros_like
 from .._core.fields import DECAY
 from .._core.numerics import debias
 from .._core.rule import Counted
 from .._core.scalars import scalar
+from .._typing import PyTree
 from ._global import AbstractGlobal, real_zeros_like
 
 

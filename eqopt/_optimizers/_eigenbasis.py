@@ -5,11 +5,12 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.numerics import ema
 from .._core.state import SUMMARY
 from .._core.views import Layout
+from .._typing import PyTree
 from ._linalg import adjoint, normalized
 from ._matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
 

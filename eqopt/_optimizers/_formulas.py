@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.numerics import debias, divide, ema, sqrt
 from .._core.rule import Leaf
+from .._typing import PyTree
 
 
 def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Array:

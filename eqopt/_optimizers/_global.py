@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.arrays import like, widen, working_dtype, zeros_like
 from .._core.call import Call
@@ -23,6 +22,7 @@ from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.tail import Tail, decaying
 from .._core.trees import each, leaves, only
+from .._typing import KeyPath, PyTree
 
 NEGLIGIBLE = 2.0**-52
 """A squared norm up to this gives no step, where a step would divide by it."""

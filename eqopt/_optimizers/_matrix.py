@@ -10,13 +10,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._core.arrays import like, working_dtype, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Step, merge, split_key
-from .._core.fields import Schedule, at
+from .._core.fields import at
 from .._core.numerics import bounded
 from .._core.optimizer import AbstractOptimizer, AbstractStage
 from .._core.plan import Part
@@ -26,6 +25,7 @@ from .._core.tail import Tail
 from .._core.trees import is_none, leaves, only, without
 from .._core.views import AbstractViewing, Layout, layouts, of_kind
 from .._core.wrapper import check_single_stream
+from .._typing import KeyPath, PyTree
 from ._devices import automatically, is_even, mesh_of, neutral, spread, stacked
 from .adam import AdamW
 
@@ -91,7 +91,7 @@ def fallback_field() -> Any:
 
 
 class _Scaled(eqx.Module):
-    schedule: Schedule
+    schedule: Callable[..., Any]
     factor: float
 
     def __call__(self, count: Array) -> ArrayLike:

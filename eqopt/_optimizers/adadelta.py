@@ -2,7 +2,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.fields import Fraction, NonNegative
@@ -10,6 +10,7 @@ from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, ema, sqrt
 from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 from ._formulas import coupled, rsqrt
 
 

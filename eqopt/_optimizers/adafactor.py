@@ -5,7 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
 from .._core.arrays import zeros_like
 from .._core.call import Step
@@ -15,6 +15,7 @@ from .._core.numerics import abs2, ema, sqrt
 from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
 from .._transforms.block import rms
+from .._typing import PyTree
 from ..tree._norm import clip_to
 from ._formulas import as_step, rsqrt
 

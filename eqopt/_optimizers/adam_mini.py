@@ -3,8 +3,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, zeros_like
 from .._core.call import Call
@@ -17,6 +16,7 @@ from .._core.state import SUMMARY, AbstractCountedState, increment, zero_count
 from .._core.tail import Tail
 from .._core.trees import is_none
 from .._core.views import AbstractViewing, Layout, Views, layouts, of_kind, views_field
+from .._typing import KeyPath, PyTree
 
 
 class AdamMiniState(AbstractCountedState):

@@ -1,7 +1,7 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.fields import NonNegative
@@ -9,6 +9,7 @@ from .._core.masks import Mask, mask_field
 from .._core.numerics import divide
 from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 from ._formulas import as_step, componentwise, coupled, saturated
 
 

@@ -1,5 +1,5 @@
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.fields import NonNegative, Number, Positive, Schedule
 from .._core.masks import Mask, mask_field
@@ -7,6 +7,7 @@ from .._core.numerics import abs2, divide, ema, sqrt
 from .._core.scalars import dot, saturated, total
 from .._core.state import AbstractCountedState
 from .._core.trees import each
+from .._typing import PyTree
 from ._distance import AbstractDistanceAdam
 from ._global import View
 

@@ -4,13 +4,14 @@ from typing import ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.fields import AbstractChecked, NonNegative, Number, Positive, at
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, divide, sqrt
 from .._core.scalars import saturated, scalar, total
 from .._core.state import AbstractCountedState, zero_count
+from .._typing import PyTree
 from ..tree._norm import norm
 from ._global import AbstractGlobal, View
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Decay, NonNegative, Positive, Size
 from .._core.masks import Mask, mask_field
@@ -14,6 +14,7 @@ from .._core.numerics import abs2, divide, ema, sqrt
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import SUMMARY
 from .._core.views import Views, views_field
+from .._typing import PyTree
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -142,7 +143,8 @@ class KLShampoo(AbstractKL[KLShampooState]):
     def _size(
         self, square: Array, state: KLShampooState, t: Array
     ) -> tuple[Array, KLShampooState]:
-        return jnp.outer(*map(jnp.sqrt, state.eigenvalues)), state
+        rows, columns = state.eigenvalues
+        return jnp.outer(jnp.sqrt(rows), jnp.sqrt(columns)), state
 
 
 class KLSOAP(AbstractKL[KLSOAPState]):

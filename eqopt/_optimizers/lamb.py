@@ -1,5 +1,5 @@
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.fields import Decay, NonNegative
@@ -7,6 +7,7 @@ from .._core.masks import Mask, mask_field
 from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._transforms.trust_ratio import trust_ratio
+from .._typing import PyTree
 from ._formulas import coupled
 from .adam import adam
 

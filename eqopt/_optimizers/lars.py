@@ -2,8 +2,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen, zeros_like
 from .._core.call import Call, Step
@@ -14,6 +13,7 @@ from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.tail import Tail
 from .._core.trees import leaves
 from .._transforms.trust_ratio import trust_ratio
+from .._typing import KeyPath, PyTree
 from ._formulas import as_step
 from .sgd import TraceState, traced
 

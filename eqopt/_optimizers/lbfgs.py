@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.arrays import like, widen, zeros_like
 from .._core.bridge import FromOptax
@@ -16,6 +16,7 @@ from .._core.numerics import divide
 from .._core.scalars import dot, scalar
 from .._core.state import SUMMARY, AbstractCountedState
 from .._core.trees import each
+from .._typing import PyTree
 from ..tree._norm import norm
 from ._global import AbstractGlobal, View
 

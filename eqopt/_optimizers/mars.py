@@ -3,7 +3,7 @@ from dataclasses import KW_ONLY
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Call
 from .._core.fields import Decay, NonNegative, at
@@ -12,6 +12,7 @@ from .._core.rule import AbstractLeafwise, Leaf
 from .._core.state import AbstractCountedState
 from .._core.tail import Tail
 from .._core.trees import only
+from .._typing import PyTree
 from ..select import matrices
 from ..tree._norm import clip_to, norm
 from .adam import adam

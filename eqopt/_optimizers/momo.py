@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.arrays import zeros_like
 from .._core.fields import Decay, Hyper, NonNegative
@@ -14,6 +14,7 @@ from .._core.rule import Counted
 from .._core.scalars import dot, scalar
 from .._core.state import AbstractCountedState
 from .._core.trees import each
+from .._typing import PyTree
 from ._global import NEGLIGIBLE, AbstractGlobal, View, real_zeros_like
 
 

@@ -1,12 +1,13 @@
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.random import Seed, key_data
 from .._transforms.noise import AddNoiseState, noisy
+from .._typing import PyTree
 from ._global import AbstractGlobal, View
 
 

@@ -3,13 +3,14 @@ from typing import ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Hyper, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import sqrt
 from .._core.scalars import scalar
 from .._core.state import CountState
+from .._typing import PyTree
 from ..tree._norm import norm
 from ._global import NEGLIGIBLE, AbstractGlobal, View
 

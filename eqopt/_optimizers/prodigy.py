@@ -1,6 +1,6 @@
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.fields import Decay, NonNegative, Number, Positive, Schedule
 from .._core.masks import Mask, mask_field
@@ -8,6 +8,7 @@ from .._core.numerics import abs2, bounded, divide, ema, sqrt
 from .._core.scalars import dot, saturated, total
 from .._core.state import AbstractCountedState
 from .._core.trees import each
+from .._typing import PyTree
 from ._distance import AbstractDistanceAdam
 from ._global import View
 

@@ -3,7 +3,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.fields import Fraction, NonNegative
@@ -11,6 +11,7 @@ from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
 from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 from ._formulas import as_step, normalized, rsqrt
 from .sgd import TraceState, traced
 

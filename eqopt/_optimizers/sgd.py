@@ -3,12 +3,13 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Fraction, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.rule import AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 
 
 class TraceState(AbstractCountedState):

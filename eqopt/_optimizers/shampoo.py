@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Decay, NonNegative, Positive, Size
 from .._core.masks import Mask, mask_field
@@ -15,6 +15,7 @@ from .._core.numerics import abs2, debias, divide, ema, sqrt
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import SUMMARY
 from .._core.views import Layout, Views, views_field
+from .._typing import PyTree
 from ._eigenbasis import accumulated
 from ._linalg import adjoint, frobenius
 from ._matrix import (

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import zeros_like
 from .._core.fields import Decay, Fraction, NonNegative
@@ -13,6 +13,7 @@ from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, ema
 from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
+from .._typing import PyTree
 from ._formulas import rsqrt, saturated
 
 

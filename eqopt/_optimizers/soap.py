@@ -4,7 +4,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Decay, NonNegative, Size
 from .._core.masks import Mask, mask_field
@@ -12,6 +12,7 @@ from .._core.numerics import abs2, debias, divide, ema, sqrt
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import SUMMARY
 from .._core.views import Views, views_field
+from .._typing import PyTree
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,

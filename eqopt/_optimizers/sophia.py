@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen, zeros_like
 from .._core.bridge import as_optimizer
@@ -18,6 +18,7 @@ from .._core.scalars import saturated
 from .._core.state import AbstractCountedState, AbstractState
 from .._core.trees import each
 from .._transforms.clip import clipped
+from .._typing import PyTree
 from ..control import maybe_do
 from ._global import AbstractGlobal, View, real_zeros_like
 

@@ -2,7 +2,7 @@ from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Step
 from .._core.fields import Decay, NonNegative
@@ -10,6 +10,7 @@ from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, divide
 from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 from .adam import adam
 
 

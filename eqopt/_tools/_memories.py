@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
 from .._core.state import AbstractCountedState, AbstractState
 from .._core.trees import ancestor, dotted, nodes
+from .._typing import KeyPath, PyTree
 from .._wrappers._codec import is_quantized
 
 

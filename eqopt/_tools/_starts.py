@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
 from .._core.state import AbstractCountedState
+from .._typing import KeyPath, PyTree
 
 
 def with_starts(

@@ -15,12 +15,11 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
-from jaxtyping import PyTree
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .._core.state import AbstractCountedState
-from .._typing import checked
+from .._typing import PyTree, checked
 from ._starts import with_starts
 
 _Tree = TypeVar("_Tree")
@@ -152,7 +151,7 @@ def _sync(path: Path) -> None:
 
 
 @checked
-def save(path: str | os.PathLike, tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write the arrays of `tree` to a safetensors file.
 
     The file is replaced atomically: after a kill, a power cut or a full disk, `path`
@@ -232,7 +231,7 @@ def _read_header(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, An
 
 
 @checked
-def load(path: str | os.PathLike, like: _Tree) -> _Tree:
+def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
     """Read a file written by `save`. No code in the file is run.
 
     Args:

@@ -6,8 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import PyTree
 
 from .._combinators._groups import AbstractGrouped
 from .._combinators.chain import Chain
@@ -19,7 +17,7 @@ from .._core.plan import Part, Visit, is_frozen, journeys, raw_leaves
 from .._core.trees import ancestor, dotted, leaves, trainable
 from .._core.views import AbstractViewing
 from .._optimizers._matrix import Matrices
-from .._typing import checked
+from .._typing import KeyPath, PyTree, checked
 from .._wrappers._writes import AbstractCarefulWrite
 from .._wrappers.freeze import Freeze
 from .._wrappers.masked import Masked
@@ -103,7 +101,7 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
 
 
 @checked
-def describe(opt: AbstractOptimizer | OptaxLike, model: PyTree) -> Description:
+def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Description:
     """A table of the stages that each leaf meets and the bytes of its state.
 
     Nothing is allocated, and `model` may be abstract, from `eqx.filter_eval_shape`. The

@@ -1,9 +1,8 @@
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
 from .._core.arrays import like
 from .._core.bridge import OptaxLike, as_optimizer
@@ -11,14 +10,14 @@ from .._core.checks import check_state
 from .._core.optimizer import AbstractOptimizer, within
 from .._core.plan import Part
 from .._core.trees import each, trainable
-from .._typing import checked
+from .._typing import PyTree, checked
 from .._wrappers._evaluated import AbstractEvaluated
 from .._wrappers.flatten import Flatten, ravel
 
 Model = TypeVar("Model")
 
 
-def _averages(optimizer: AbstractOptimizer | None) -> bool:
+def _averages(optimizer: AbstractOptimizer[Any] | None) -> bool:
     return any(isinstance(x, AbstractEvaluated) for x in within(optimizer))
 
 
@@ -41,7 +40,7 @@ def _evaluated(part: Part, model: PyTree) -> PyTree:
 
 
 @eqx.filter_jit
-def _copies(optimizer: AbstractOptimizer, state: PyTree, model: PyTree) -> PyTree:
+def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
     check_state(state, eqx.filter_eval_shape(optimizer.init, model))
     params = trainable(model)
     found = _evaluated(Part(optimizer, state, params), model)
@@ -50,7 +49,7 @@ def _copies(optimizer: AbstractOptimizer, state: PyTree, model: PyTree) -> PyTre
 
 @checked
 def eval_params(
-    opt: AbstractOptimizer | OptaxLike, state: PyTree, model: Model
+    opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree, model: Model
 ) -> Model:
     """The model with the weights to evaluate and export.
 

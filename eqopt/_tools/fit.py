@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray
 
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, nodes, quoted, trainable
-from .._typing import checked
+from .._typing import PyTree, checked
 from .._wrappers.multi_steps import MultiStepsState
 from ..tree._norm import all_finite
 from .checkpoint import load, save
@@ -144,7 +145,7 @@ def fit(
     has_aux: bool = False,
     callback: Callable[[Model, Any, Logs], Any] | None = None,
     log_every: int = 10,
-    checkpoint: str | os.PathLike | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 1000,
     patience: int = 50,
     progress: bool = True,
@@ -220,7 +221,7 @@ def fit(
         weights = _copy(weights)  # each step donates them
 
     train = make_step(_Loss(loss, has_aux, key), opt, has_aux=True)
-    total = len(batches) if steps is None and isinstance(batches, Sized) else steps
+    total = operator.length_hint(batches) or None if steps is None else steps
     rows: list[Logs] = []
     fetched, saved = 0, done
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part, Visit, walk
-from .._typing import checked
+from .._typing import PyTree, checked
 from .._wrappers.apply_if_finite import ApplyIfFinite
 from .._wrappers.conditional import ConditionallyTransform
 from .._wrappers.loss_scale import LossScale
@@ -51,7 +51,9 @@ def find_scale(opt: AbstractOptimizer[Any], state: PyTree) -> Float[Array, ""] |
 
 
 @checked
-def loss_scale(opt: AbstractOptimizer | OptaxLike, state: PyTree) -> Float[Array, ""]:
+def loss_scale(
+    opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree
+) -> Float[Array, ""]:
     """What to multiply the loss by before differentiating it for `opt`.
 
     That is the scale of its `LossScale`, at any depth, or 1 if it has none.

@@ -4,14 +4,14 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part, is_read, journeys
 from .._core.trees import only, trainable, without
-from .._typing import checked
+from .._typing import PyTree, checked
 from .._wrappers.loss_scale import unscaled
 from .loss_scale import find_scale
 
@@ -79,7 +79,7 @@ def _train(
 @checked
 def make_step(
     loss: Callable[..., Any],
-    opt: AbstractOptimizer | OptaxLike,
+    opt: AbstractOptimizer[Any] | OptaxLike,
     *,
     has_aux: bool = False,
 ) -> TrainingStep:

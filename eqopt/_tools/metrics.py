@@ -3,7 +3,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_kind
@@ -12,9 +12,9 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part, walk
 from .._core.state import AbstractCountedState
 from .._transforms.global_norm import ClipByGlobalNormState
-from .._transforms.reduce_on_plateau import ReduceOnPlateau
+from .._transforms.reduce_on_plateau import ReduceOnPlateauState
 from .._transforms.scale import ScaleBySchedule
-from .._typing import checked
+from .._typing import PyTree, checked
 from .._wrappers.apply_if_finite import ApplyIfFiniteState
 from .._wrappers.loss_scale import LossScaleState
 from .._wrappers.multi_steps import MultiStepsState
@@ -28,7 +28,7 @@ def _readings(stage: AbstractOptimizer[Any], state: Any) -> Iterator[tuple[str, 
             yield "learning_rate", last["learning_rate"]
         if isinstance(stage, ScaleBySchedule):
             yield "step_size", last["step_size_fn"]
-    if isinstance(stage, ReduceOnPlateau):
+    if isinstance(state, ReduceOnPlateauState):
         yield "plateau_scale", state.scale
     if isinstance(state, ClipByGlobalNormState):
         yield "grad_norm", state.grad_norm
@@ -37,7 +37,7 @@ def _readings(stage: AbstractOptimizer[Any], state: Any) -> Iterator[tuple[str, 
 
 
 @checked
-def metrics(opt: AbstractOptimizer | OptaxLike, state: PyTree) -> dict[str, Array]:
+def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str, Array]:
     """Scalars for a logger, read from `state` through any wrappers. It works in `jit`.
 
     | key | value | present with |

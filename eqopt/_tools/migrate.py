@@ -10,13 +10,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractCountedState
 from .._core.trees import dotted, leaves, quoted
-from .._typing import checked
+from .._typing import KeyPath, PyTree, checked
 from .._wrappers._codec import is_quantized, load, store
 from .._wrappers._rounding import fold
 from ._memories import Memory, Slots, memories

@@ -2,12 +2,13 @@
 
 import abc
 
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.call import Call
 from .._core.fields import at
 from .._core.optimizer import AbstractStage
 from .._core.state import CountState, increment, zero_count
+from .._typing import PyTree
 
 
 class AbstractStateless(AbstractStage[CountState]):

@@ -1,8 +1,7 @@
 from typing import ClassVar
 
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen, working_dtype
 from .._core.call import Call
@@ -12,6 +11,7 @@ from .._core.optimizer import AbstractStage
 from .._core.state import CountState, increment, zero_count
 from .._core.tail import decaying
 from .._core.trees import leaves
+from .._typing import KeyPath, PyTree
 
 
 class AddDecayedWeights(AbstractStage[CountState]):

@@ -2,12 +2,13 @@ from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Decay
 from .._core.numerics import debias, ema
 from .._core.rule import AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
+from .._typing import PyTree
 
 
 class ScaleByEMAState(AbstractCountedState):

@@ -1,12 +1,13 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.call import Call
 from .._core.fields import NonNegative, at
 from .._core.optimizer import AbstractStage
 from .._core.state import AbstractCountedState, increment, zero_count
+from .._typing import PyTree
 from ..tree._norm import clip_to, norm
 
 

@@ -1,7 +1,7 @@
 from typing import Any, ClassVar
 
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, working_dtype
 from .._core.call import Call
@@ -12,6 +12,7 @@ from .._core.random import KeyData, Seed, draw, key_data
 from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import each
+from .._typing import PyTree
 
 
 class AddNoiseState(AbstractCountedState):

@@ -1,11 +1,10 @@
 from typing import ClassVar
 
-from jaxtyping import PyTree
-
 from .._core.arrays import like, widen
 from .._core.call import Call
 from .._core.numerics import divide
 from .._core.trees import each
+from .._typing import PyTree
 from ..tree._norm import norm
 from ._stateless import AbstractStateless
 

@@ -2,11 +2,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
 from .._core.arrays import like, widen
 from .._core.call import Call
 from .._core.trees import each, leaves
+from .._typing import PyTree
 from ._stateless import AbstractStateless
 
 

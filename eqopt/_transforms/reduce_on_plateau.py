@@ -2,7 +2,7 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from .._core.arrays import like, widen
 from .._core.call import Call
@@ -12,6 +12,7 @@ from .._core.optimizer import AbstractStage
 from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import each
+from .._typing import PyTree
 
 
 class ReduceOnPlateauState(AbstractCountedState):

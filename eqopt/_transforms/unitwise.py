@@ -6,8 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen
 from .._core.call import Call
@@ -15,6 +14,7 @@ from .._core.fields import NonNegative
 from .._core.layers import matrices, owners
 from .._core.numerics import abs2, sqrt
 from .._core.trees import leaves, quoted
+from .._typing import KeyPath, PyTree
 from ._stateless import AbstractStateless
 
 Axes = tuple[int, ...]

@@ -2,10 +2,11 @@ from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.rule import AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
+from .._typing import PyTree
 
 
 class ZeroNaNsState(AbstractCountedState):

@@ -5,13 +5,13 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
 from .._core.arrays import like
 from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part, is_frozen, journeys
 from .._core.trees import leaves, without
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 
 State = TypeVar("State")
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from jaxtyping import PyTree
-
 from .._combinators._streams import check_not_owners
 from .._combinators.chain import Chain
 from .._combinators.partition import Partition
@@ -13,6 +11,7 @@ from .._core.bridge import FromOptax
 from .._core.call import Call, Want, no_direction
 from .._core.optimizer import AbstractOptimizer, AbstractStage
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 from .apply_if_finite import ApplyIfFinite
 from .conditional import ConditionallyMask, ConditionallyTransform
 from .flatten import Flatten

@@ -5,11 +5,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
 from .._core.arrays import like, placed
 from .._core.call import Call, Want, no_direction
 from .._core.trees import each
+from .._typing import PyTree
 from ..control import maybe_static_cond
 
 State = TypeVar("State")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen
 from .._core.call import Call, Want, no_direction
@@ -14,6 +14,7 @@ from .._core.plan import Part
 from .._core.state import AbstractState
 from .._core.trees import leaves, only
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 
 
 class AbstractWriteState(AbstractState):

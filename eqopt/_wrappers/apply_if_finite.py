@@ -3,7 +3,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from .._core.bridge import as_optimizer
 from .._core.call import Call
@@ -12,6 +12,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 from ..tree._norm import all_finite
 from ._when import when
 

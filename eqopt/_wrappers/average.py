@@ -8,8 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
 from .._core.arrays import like, widen
 from .._core.bridge import as_optimizer
@@ -22,6 +21,7 @@ from .._core.rule import age
 from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import leaves
+from .._typing import KeyPath, PyTree
 from ._evaluated import AbstractEvaluated, moving
 
 

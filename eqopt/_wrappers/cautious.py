@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen
 from .._core.bridge import as_optimizer
@@ -16,6 +16,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.scalars import inner_product
 from .._core.trees import each
+from .._typing import PyTree
 from ._steps import AbstractStepWrapper
 
 State = TypeVar("State")

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.custom_derivatives import SymbolicZero
-from jax.tree_util import KeyPath
-from jaxtyping import Array, Int, PyTree, UInt32
+from jaxtyping import Array, Int, UInt32
 
 from .._core.arrays import working_dtype
 from .._core.bridge import as_optimizer
@@ -21,6 +20,7 @@ from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.trees import ancestor, dotted, leaves, nodes
 from .._core.wrapper import AbstractWrapper
+from .._typing import KeyPath, PyTree
 from ..tree._params import map_param_trees
 from ._codec import Stored, compress, is_compressed, is_quantized, load, store
 from ._rounding import fold, key_data

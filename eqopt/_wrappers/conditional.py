@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int
 
 from .._core.bridge import as_optimizer
 from .._core.call import Call
@@ -10,6 +10,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 from ._when import as_predicate, when
 
 

@@ -3,7 +3,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen
 from .._core.bridge import OptaxLike, as_optimizer
@@ -13,6 +13,7 @@ from .._core.optimizer import AbstractOptimizer, within
 from .._core.plan import Part
 from .._core.trees import leaves, quoted
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 from ..tree import tree_ravel
 
 State = TypeVar("State")

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.call import Call
@@ -11,6 +11,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.trees import only, without
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 
 State = TypeVar("State")
 

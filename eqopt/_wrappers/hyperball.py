@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen
 from .._core.bridge import as_optimizer
@@ -18,6 +17,7 @@ from .._core.plan import Part
 from .._core.state import SUMMARY, AbstractState
 from .._core.trees import is_none
 from .._core.views import AbstractViewing, Layout, Views, layouts, of_kind, views_field
+from .._typing import KeyPath, PyTree
 from ._steps import AbstractStepWrapper
 
 

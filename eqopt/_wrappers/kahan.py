@@ -3,12 +3,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import each, unzip
+from .._typing import PyTree
 from ._rounding import round_nearest
 from ._writes import AbstractCarefulWrite, AbstractWriteState
 

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int
 
 from .._core.arrays import like, widen
 from .._core.bridge import as_optimizer
@@ -15,6 +15,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import each, leaves, only
+from .._typing import PyTree
 from ..control import maybe_do
 from ._evaluated import AbstractEvaluated, moving, restarted
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from .._core.arrays import like, widen
 from .._core.bridge import as_optimizer
@@ -14,6 +14,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 from ..tree._norm import all_finite
 from ._when import when
 

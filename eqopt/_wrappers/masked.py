@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import as_optimizer
 from .._core.call import Call, merge
@@ -12,6 +12,7 @@ from .._core.plan import Part
 from .._core.state import AbstractState
 from .._core.trees import only, without
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 
 
 class MaskedState(AbstractState):

@@ -2,12 +2,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import like, widen
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import each
+from .._typing import PyTree
 from ._writes import AbstractCarefulWrite, AbstractWriteState
 
 

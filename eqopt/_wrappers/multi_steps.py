@@ -5,8 +5,7 @@ from typing import Annotated, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .._core.arrays import like, widen, working_dtype, zeros_like
 from .._core.bridge import as_optimizer
@@ -17,6 +16,7 @@ from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.trees import dotted, each, is_none
 from .._core.wrapper import AbstractWrapper
+from .._typing import KeyPath, PyTree
 from ._codec import Stored, is_compressed, load, store
 from ._rounding import fold
 from ._when import as_predicate, when

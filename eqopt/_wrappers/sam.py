@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int
 
 from .._combinators.chain import Chain
 from .._core.arrays import like, widen
@@ -21,6 +21,7 @@ from .._core.trees import each, leaves, only
 from .._core.wrapper import check_single_stream
 from .._transforms.normalize import Normalize
 from .._transforms.scale import ScaleByLearningRate
+from .._typing import PyTree
 from ..control import maybe_static_cond
 from ._evaluated import AbstractEvaluated, moving, restarted
 

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from .._core.arrays import like, widen
 from .._core.bridge import as_optimizer
@@ -17,6 +17,7 @@ from .._core.plan import Part
 from .._core.scalars import scalar
 from .._core.state import SUMMARY, AbstractCountedState, increment, zero_count
 from .._core.trees import each, unzip
+from .._typing import PyTree
 from ._evaluated import AbstractEvaluated, moving
 from ._steps import AbstractStepWrapper
 

@@ -5,7 +5,7 @@ import equinox as eqx
 import jax
 import jax.core
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.call import Call, Want, no_direction
@@ -13,6 +13,7 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.plan import Part
 from .._core.trees import each
 from .._core.wrapper import AbstractWrapper
+from .._typing import PyTree
 
 State = TypeVar("State")
 

@@ -5,11 +5,11 @@ from typing import Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.state import zero_count
 from .._core.trees import trainable
-from .._typing import checked
+from .._typing import PyTree, checked
 from ..tree._norm import all_finite, norm
 
 

@@ -2,14 +2,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
-from jaxtyping import Array, Int, PyTree, UInt32
+from jaxtyping import Array, Int, UInt32
 
 from .._core.arrays import widen
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import increment, zero_count
 from .._core.trees import dotted, leaves
+from .._typing import KeyPath, PyTree
 from ._rounding import fold, key_data, round_randomly
 from ._writes import AbstractCarefulWrite, AbstractWriteState
 

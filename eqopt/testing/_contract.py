@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.optimizer import AbstractOptimizer, within
 from .._core.state import AbstractState
 from .._core.trees import dotted, leaves, quoted, trainable, without
 from .._tools.checkpoint import load, save
-from .._typing import checked
+from .._typing import PyTree, checked
 from ..tree import l2_norm, tree_map_params
 from ._expect import (
     expect,
@@ -312,7 +312,7 @@ def _mistakes(opt: Optimizer, model: PyTree) -> None:
 
 @checked
 def check_optimizer(
-    opt: AbstractOptimizer | OptaxLike,
+    opt: AbstractOptimizer[Any] | OptaxLike,
     *,
     params: PyTree = None,
     points: Collection[int] = range(1, 10),

@@ -8,10 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
 from .._core.optimizer import AbstractOptimizer, within
 from .._core.trees import leaves, quoted
+from .._typing import PyTree
 
 
 def expect(condition: Any, problem: str) -> None:

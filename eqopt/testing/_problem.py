@@ -7,11 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.arrays import widen
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import trainable
+from .._typing import PyTree
 
 
 def noise(tree: PyTree, seed: int, size: float = 1.0) -> PyTree:

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, Real
 
-from .._typing import checked
+from .._typing import PyTree, checked
 
 
 def _wide(x: Array) -> Array:

@@ -7,9 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 import equinox as eqx
 import jax
 import optax
-from jaxtyping import PyTree
 
-from .._typing import checked
+from .._typing import PyTree, checked
 from ._quantized import Quantized
 
 

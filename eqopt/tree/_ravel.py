@@ -12,9 +12,9 @@ import jax.tree_util as jtu
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Shaped
 
-from .._typing import checked
+from .._typing import PyTree, checked
 
 
 class _Slot(NamedTuple):

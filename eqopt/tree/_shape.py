@@ -3,9 +3,8 @@
 from typing import Protocol, runtime_checkable
 
 import equinox as eqx
-from jaxtyping import PyTree
 
-from .._typing import checked
+from .._typing import PyTree, checked
 
 
 @runtime_checkable
