@@ -11,7 +11,7 @@ from .._core.numerics import ema
 from .._core.state import SUMMARY
 from .._core.views import Layout
 from .._typing import PyTree
-from ._linalg import adjoint, normalized
+from ._linalg import adjoint, adjoint_times, normalized, times_adjoint
 from ._matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
 
 Sides: TypeAlias = tuple[Array | None, ...]
@@ -30,21 +30,23 @@ State = TypeVar("State", bound=AbstractEigenState)
 
 def rotated(x: Array, left: Array | None, right: Array | None) -> Array:
     """`x` in these bases."""
-    x = x if left is None else adjoint(left) @ x
+    x = x if left is None else adjoint_times(left, x)
     return x if right is None else x @ right
 
 
 def unrotated(x: Array, left: Array | None, right: Array | None) -> Array:
     x = x if left is None else left @ x
-    return x if right is None else x @ adjoint(right)
+    return x if right is None else times_adjoint(x, right)
 
 
 def accumulated(factors: Sides, left: Array, right: Array, decay: Any) -> Sides:
     """Average in the Gram matrices of the rows of `left` and the columns of `right`."""
     rows, columns = factors
     return (
-        rows if rows is None else ema(rows, left @ adjoint(left), decay),
-        columns if columns is None else ema(columns, adjoint(right) @ right, decay),
+        rows if rows is None else ema(rows, times_adjoint(left, left), decay),
+        columns
+        if columns is None
+        else ema(columns, adjoint_times(right, right), decay),
     )
 
 

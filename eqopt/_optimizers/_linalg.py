@@ -11,6 +11,25 @@ def adjoint(x: Array) -> Array:
     return x.mT.conj()
 
 
+def _contracted(axes: str, x: Array, y: Array) -> Array:
+    """In at least float32, so that a term can be added before it is rounded."""
+    dtype = jnp.promote_types(jnp.result_type(x, y), "float32")
+    return jnp.einsum(f"{axes}->ik", x, y, preferred_element_type=dtype)
+
+
+def times(x: Array, y: Array) -> Array:
+    return _contracted("ij,jk", x, y)
+
+
+def adjoint_times(x: Array, y: Array) -> Array:
+    """`adjoint(x) @ y`, for which XLA would copy `x` under `vmap`."""
+    return _contracted("ji,jk", x.conj(), y)
+
+
+def times_adjoint(x: Array, y: Array) -> Array:
+    return _contracted("ij,kj", x, y.conj())
+
+
 def peak(*xs: Array) -> Array:
     """The largest magnitude, or 1 if all are zero, as a constant to scale by."""
     top = jnp.array([jnp.abs(lax.stop_gradient(x)).max() for x in xs]).max()

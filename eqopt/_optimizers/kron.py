@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._core.fields import Decay, Fraction, NonNegative, Positive, Size
 from .._core.masks import Mask, mask_field
@@ -15,7 +15,8 @@ from .._core.numerics import abs2, debias, divide, ema, sqrt
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import SUMMARY
 from .._core.views import Layout, Views, views_field
-from ._linalg import adjoint, frobenius, peak
+from .._typing import PyTree
+from ._linalg import adjoint, frobenius, peak, times_adjoint
 from ._matrix import (
     AbstractMatrixRule,
     AbstractMatrixState,
@@ -38,7 +39,18 @@ class KronState(AbstractMatrixState):
 def _times(left: Array, x: Array, right: Array) -> Array:
     """`left @ x @ right.T`."""
     x = left @ x if left.ndim == 2 else left[:, None] * x
-    return x @ adjoint(right) if right.ndim == 2 else x * right
+    return times_adjoint(x, right) if right.ndim == 2 else x * right
+
+
+def _whitened(left: Array, x: Array, right: Array) -> Array:
+    """`left.T @ left @ x @ right.T @ right`, multiplied in the cheapest order."""
+    if left.ndim == 2:
+        x = jnp.einsum("ai,aj,jk->ik", left.conj(), left, x)
+    else:
+        x = abs2(left)[:, None] * x
+    if right.ndim == 2:
+        return jnp.einsum("ij,aj,ak->ik", x, right.conj(), right)
+    return x * abs2(right)
 
 
 def _over(left: Array, x: Array, right: Array) -> Array:
@@ -61,7 +73,7 @@ def _fitted(factor: Array, a: Array, b: Array, rate: Any) -> Array:
     if factor.ndim == 1:
         s, t = abs2(a).sum(1), abs2(b).sum(1)
         return factor - divide(rate, (s + t).max()) * factor * (s - t)
-    s, t = a @ adjoint(a), b @ adjoint(b)
+    s, t = times_adjoint(a, a), times_adjoint(b, b)
     return factor - divide(rate, _norm_bound(s + t)) * jnp.triu(s - t) @ factor
 
 
@@ -120,9 +132,10 @@ class Kron(AbstractMatrixRule[KronState]):
         self, grad: Array, state: KronState, t: Array, layout: Layout
     ) -> tuple[tuple[Array, ...], KronState]:
         mu = ema(state.mu, grad, self.b1)
-        return (debias(mu, self.b1, t),), dataclasses.replace(state, mu=mu)
+        return (mu,), dataclasses.replace(state, mu=mu)
 
-    def _fit(self, mean: Array, left: Array, right: Array, key: Array) -> Any:
+    def _fit(self, mean: Array, factors: tuple[Array, Array], key: Array) -> Any:
+        left, right = factors
         noise = jax.random.normal(key, mean.shape, mean.dtype)
         a = _times(left, mean + 2**-11.5 * jnp.abs(mean).mean() * noise, right)
         b = _over(left, noise, right)
@@ -131,27 +144,31 @@ class Kron(AbstractMatrixRule[KronState]):
         left = _fitted(left, a, b, self.precond_lr)
         right = _fitted(right, adjoint(a), adjoint(b), self.precond_lr)
         balance = jnp.sqrt(peak(right) / peak(left))
-        return left * balance, right / balance
+        # Fitted to a momentum that is all but zero, the factors would grow without end.
+        has_signal = abs2(mean).sum() > 0
+        return jax.tree.map(
+            lambda new, old: jnp.where(has_signal, new, old),
+            (left * balance, right / balance),
+            factors,
+        )
 
     def _direction(
         self, inputs: tuple[Array, ...], state: KronState, matrix: Matrix
     ) -> tuple[Array, KronState]:
-        (mean,), share = inputs, self.update_probability
+        (mu,), share = inputs, self.update_probability
+        t = matrix.t.astype(mu.real.dtype)
         if share is None:
             share = jnp.clip(jnp.exp(-0.001 * (matrix.t - 501)), 0.03, 1)
         is_due = state.waited + 1 >= 1 / jnp.asarray(share)
-        # Fitted to a momentum that is all but zero, the factors would grow without end.
-        has_signal = abs2(mean).sum() > 0
 
         def fit() -> Any:
-            return lax.stop_gradient(self._fit(mean, *state.factors, matrix.key))
+            mean = debias(mu, self.b1, t)
+            return lax.stop_gradient(self._fit(mean, state.factors, matrix.key))
 
-        factors = left, right = refreshed(is_due & has_signal, fit, state.factors)
-        scale = peak(mean)
-        half = _times(left, mean * (1 / scale), right)
-        direction = _times(left.T.conj(), half, right.T.conj())
-        rms = frobenius(direction) / math.sqrt(mean.size)
-        direction *= 1 / jnp.maximum(1 / scale, rms / 1.1)
-        return direction, KronState(
-            None, factors, jnp.where(is_due, 0, state.waited + 1)
-        )
+        factors = left, right = refreshed(is_due, fit, state.factors)
+        scale = peak(mu)
+        direction = _whitened(left, mu * (1 / scale), right)
+        rms = frobenius(direction) / math.sqrt(mu.size)
+        direction *= 1 / jnp.maximum(1 / debias(scale, self.b1, t), rms / 1.1)
+        waited = jnp.where(is_due, 0, state.waited + 1)
+        return direction, KronState(None, factors, waited)

@@ -16,7 +16,7 @@ from .._core.arrays import widen
 from .._core.fields import AbstractChecked, Size
 from .._core.numerics import divide
 from .._typing import checked
-from ._linalg import adjoint, frobenius
+from ._linalg import adjoint, adjoint_times, frobenius, times, times_adjoint
 
 _Matrices: TypeAlias = Inexact[Array, "*batch rows columns"]
 _Quintics: TypeAlias = Sequence[tuple[float, float, float]]
@@ -34,13 +34,6 @@ _POLAR_EXPRESS = (
 )
 
 
-def _product(x: Array, y: Array) -> Array:
-    """`x @ y` in at least float32, so that a term can be added before it is rounded."""
-    return jnp.matmul(
-        x, y, preferred_element_type=jnp.promote_types(x.dtype, "float32")
-    )
-
-
 def _run(x: Array, quintics: _Quintics) -> Array:
     """Apply these steps to the small Gram matrix, and only their product to `x`."""
     is_wide = x.shape[0] <= x.shape[1]
@@ -49,21 +42,21 @@ def _run(x: Array, quintics: _Quintics) -> Array:
         return (a * widen(term) + product).astype(x.dtype)
 
     def times_x(small: Array) -> Array:
-        return _product(small, x) if is_wide else _product(x, adjoint(small))
+        return times(small, x) if is_wide else times_adjoint(x, small)
 
-    gram = _product(x, adjoint(x)) if is_wide else _product(adjoint(x), x)
+    gram = times_adjoint(x, x) if is_wide else adjoint_times(x, x)
     gram, total = gram.astype(x.dtype), None
     for i, (a, b, c) in enumerate(quintics, 1):
-        z = plus(b, gram, c * _product(gram, gram))
+        z = plus(b, gram, c * times(gram, gram))
         if len(quintics) == 1:
             return plus(a, x, times_x(z))
         if total is None:
             total = plus(a, jnp.eye(len(z), dtype=x.dtype), widen(z))
         else:
-            total = plus(a, total, _product(total, z))
+            total = plus(a, total, times(total, z))
         if i < len(quintics):
-            half = plus(a, gram, _product(gram, z))
-            gram = plus(a, half, _product(z, half))
+            half = plus(a, gram, times(gram, z))
+            gram = plus(a, half, times(z, half))
     assert total is not None
     return times_x(total).astype(x.dtype)
 
