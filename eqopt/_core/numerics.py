@@ -38,10 +38,10 @@ def ema(average: Array, x: ArrayLike, decay: Any) -> Array:
 def debias(average: Array, decay: Any, t: Array) -> Array:
     """Undo the pull towards zero of an `ema` that has seen `t` values."""
     if isinstance(decay, int | float) and decay > 0:
-        weight = -jnp.expm1(t * math.log(decay))  # exact also for a decay near 1
+        factor = -1 / jnp.expm1(t * math.log(decay))  # exact also for a decay near 1
     else:
-        weight = 1 - decay**t
-    return average * (1 / weight)  # one division for the leaf, not one per element
+        factor = 1 / (1 - decay**t)
+    return average * factor  # one division for the leaf, not one per element
 
 
 def bounded(x: Array, power: int = 2) -> Array:
@@ -51,5 +51,5 @@ def bounded(x: Array, power: int = 2) -> Array:
     """
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, power), bounded(x.imag, power))
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // power - 4)
-    return jnp.clip(x, -limit, limit) + 0 * x
+    limit = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // power - 4))
+    return lax.clamp(-limit, x, limit) + 0 * x

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._typing import KeyPath, PyTree
+from ..control import in_jit
 from .arrays import follow, like, widen, working_dtype
 from .call import Call, Step
 from .fields import at
@@ -105,7 +106,9 @@ class AbstractLeafwise(AbstractStage[Counted]):
             return jax.tree.map(lambda x: follow(x, weight), rule.init_leaf(weight))
 
         weights, structure = jax.tree.flatten(params, is_leaf=is_none)
-        states = [None if weight is None else init(weight) for weight in weights]
+        # While tracing, this traces `init` once for each shape and not for each leaf.
+        run = jax.jit(init) if in_jit() else init
+        states = [None if weight is None else run(weight) for weight in weights]
         sample = next(filter(None, states), None) or init(jnp.zeros(()))
         return gather(type(sample), states, structure, count=zero_count())
 
@@ -125,7 +128,7 @@ class AbstractLeafwise(AbstractStage[Counted]):
             grad: Array,
             old: Counted,
             weight: Array,
-            age: Array,
+            t: Array,
             index: Any,
             decay: Any,
         ) -> tuple[Array | Step, Counted]:
@@ -134,7 +137,7 @@ class AbstractLeafwise(AbstractStage[Counted]):
                 return widen(weight)
 
             grad = grad.astype(working_dtype(weight))
-            t = (age + 1.0).astype(jnp.finfo(grad.dtype).dtype)
+            t = t.astype(jnp.finfo(grad.dtype).dtype)
             result, new = self.direction(
                 bounded(grad) if self.bounds_gradients else grad,
                 dataclasses.replace(old, count=state.count),
@@ -148,11 +151,13 @@ class AbstractLeafwise(AbstractStage[Counted]):
         pairs, structure = jax.tree.flatten_with_path(grads, is_leaf=is_none)
         weights, states = structure.flatten_up_to(params), scatter(state, structure)
         results: list[Any] = [None] * len(pairs)
+        common = state.count + 1.0
         for i, (path, grad) in enumerate(pairs):
             if grad is not None:
+                t = age(state, path) + 1.0 if state.start else common
                 decay = None if tail is None else tail.decay(path)
                 results[i], states[i] = run(
-                    grad, states[i], weights[i], age(state, path), np.int32(i), decay
+                    grad, states[i], weights[i], t, np.int32(i), decay
                 )
         shared = dict(count=increment(state.count), start=state.start)
         state = gather(type(state), [*states], structure, **shared)

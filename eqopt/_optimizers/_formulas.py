@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .._core.call import Step
+from .._core.fields import is_zero
 from .._core.numerics import debias, divide, ema, sqrt
 from .._core.rule import Leaf
 from .._typing import PyTree
@@ -23,7 +24,9 @@ def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Arra
 
 def normalized(x: Array, square: Array, eps: Any, eps_root: Any = 0.0) -> Array:
     """`x / (sqrt(square + eps_root) + eps)`, and zero where that divides by zero."""
-    return divide(x, sqrt(square + eps_root) + eps)
+    size = sqrt(square if is_zero(eps_root) else square + eps_root) + eps
+    is_safe = isinstance(eps, float) and eps > jnp.finfo(size.dtype).tiny
+    return x / size if is_safe else divide(x, size)  # the guard is slow to compile
 
 
 @jax.custom_jvp
