@@ -54,7 +54,8 @@ def test_imports_point_one_way():
 
 def test_importing_starts_no_backend():
     # JAX refuses this setting once a backend has started.
-    code = "import eqopt, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    setting = "jax.config.update('jax_num_cpu_devices', 3)"
+    code = f"import jax; from eqopt import *; {setting}"
     command = [sys.executable, "-c", f"{code}; print(jax.device_count('cpu'))"]
     assert subprocess.check_output(command, text=True) == "3\n"
 
