@@ -84,6 +84,7 @@ def stepper(opt, **extra):
 
 @dataclasses.dataclass
 class Result:
+    trace_seconds: float
     compile_seconds: float  # tracing included
     temp_bytes: float  # for each parameter
     state_bytes: float  # for each parameter
@@ -94,8 +95,13 @@ class Result:
         """The median time of a step."""
         return 1e3 * statistics.median(self.samples)
 
+    def speed_over(self, other):
+        """The median over the rounds, in each of which the two ran back to back."""
+        pairs = zip(self.samples, other.samples, strict=True)
+        return statistics.median(theirs / ours for ours, theirs in pairs)
 
-def measure(opts, params, *, grads=None, calls=8, rounds=9, **extra):
+
+def measure(opts, params, *, grads=None, calls=8, rounds=21, **extra):
     """Time a dict of optimizers' steps, jitted and donated. Returns their `Result`s.
 
     They take turns, so that a change in the machine's speed falls on all alike. Each
@@ -108,8 +114,11 @@ def measure(opts, params, *, grads=None, calls=8, rounds=9, **extra):
         carries[name] = jax.tree.map(jnp.copy, (params, opt.init(params)))
         start = time.perf_counter()
         step = jax.jit(stepper(opt, **extra), donate_argnums=(1, 2))
-        steps[name] = step.lower(grads, *carries[name]).compile()
+        lowered = step.lower(grads, *carries[name])
+        trace_seconds = time.perf_counter() - start
+        steps[name] = lowered.compile()
         results[name] = Result(
+            trace_seconds,
             time.perf_counter() - start,
             steps[name].memory_analysis().temp_size_in_bytes / size(params),
             nbytes(carries[name][1]) / size(params),
@@ -150,5 +159,7 @@ def show(title, columns, rows):
     device = jax.devices()[0].device_kind
     table = Table(*columns, title=title, caption=f"{device}, JAX {jax.__version__}")
     for row in rows:
-        table.add_row(*(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row))
+        table.add_row(
+            *(f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in row)
+        )
     rich.print(table)

@@ -1,10 +1,14 @@
-"""Models with very many leaves: compile time, `Flatten`, and `describe`."""
+"""What is paid before the first step, and on models with very many leaves."""
 
+import statistics
+import subprocess
+import sys
 import time
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import eqopt
@@ -19,40 +23,55 @@ def small_leaves(n):
     )
 
 
-def flatten(n):
-    opts = {
-        "eqopt.AdamW": eqopt.AdamW(1e-3),
-        "eqopt.Flatten": eqopt.Flatten(eqopt.AdamW(1e-3)),
-        "optax.adamw": optax.adamw(1e-3),
-        "optax.flatten": optax.flatten(optax.adamw(1e-3)),
-    }
-    results = harness.measure(opts, small_leaves(n))
-    base = results["optax.adamw"]
+OPTIMIZERS = {
+    "eqopt.AdamW": eqopt.AdamW(1e-3),
+    "optax.adamw": optax.adamw(1e-3),
+    "eqopt.Flatten": eqopt.Flatten(eqopt.AdamW(1e-3)),
+    "optax.flatten": optax.flatten(optax.adamw(1e-3)),
+}
+# What XLA takes for a step's arguments alone, with next to no arithmetic.
+ADD_ONE = harness.HandWritten(
+    lambda params: (params, params),
+    lambda grads, *carry: jax.tree.map(lambda x: x + 1, carry),
+)
+
+
+def afresh(opts, params, **options):
+    jax.clear_caches()
+    return harness.measure(opts, params, **options)
+
+
+def flatten(n, repeats):
+    runs = [afresh(OPTIMIZERS, small_leaves(n), rounds=5) for _ in range(repeats)]
+
+    def figures(ours, base):
+        seconds = ours.compile_seconds
+        return ours.ms, ours.speed_over(base), seconds, seconds / base.compile_seconds
+
     harness.show(
         f"AdamW on {n:,} small leaves",
         ["", "step ms", "speed", "trace and compile s", "over optax.adamw's"],
         [
-            [name, r.ms, base.ms / r.ms, r.compile_seconds]
-            + [r.compile_seconds / base.compile_seconds]
-            for name, r in results.items()
+            [name, *np.median([figures(r[name], r["optax.adamw"]) for r in runs], 0)]
+            for name in OPTIMIZERS
         ],
     )
 
 
 def growth(sizes):
-    groups = eqopt.Route((select.matrices, eqopt.AdamW(1e-3)), default=eqopt.Adam(1e-3))
-    opts = {"AdamW": eqopt.AdamW(1e-3), "two groups": groups}
+    opts = {**OPTIMIZERS, "x + 1": ADD_ONE}
+    del opts["optax.flatten"]
     rows = []
     for name, opt in opts.items():
         for n in sizes:
             params = small_leaves(n)
-            (r,) = harness.measure({name: opt}, params, calls=1, rounds=1).values()
-            per_leaf = (r.temp_bytes + r.state_bytes) * harness.size(params) / n
-            seconds = r.compile_seconds
-            rows.append([name, n, seconds, 1e3 * seconds / n, round(per_leaf)])
+            r = afresh({name: opt}, params, calls=1, rounds=1)[name]
+            held = (r.temp_bytes + r.state_bytes) * harness.size(params)
+            times = r.trace_seconds, r.compile_seconds - r.trace_seconds
+            rows.append([name, n, *(1e3 * x / n for x in times), round(held / n)])
     harness.show(
-        "Growth with the number of leaves",
-        ["", "leaves", "trace and compile s", "ms a leaf", "state and temp B a leaf"],
+        "The cost of a leaf, as their number grows",
+        ["", "leaves", "tracing ms", "XLA ms", "state and temp B"],
         rows,
     )
 
@@ -96,11 +115,24 @@ def describe(depth):
     )
 
 
+def importing(runs):
+    rows = []
+    for line in "import eqopt", "from eqopt import AdamW", "from eqopt import *":
+        code = "import equinox, optax, time; start = time.perf_counter(); "
+        code += f"{line}; print(time.perf_counter() - start)"
+        command = sys.executable, "-E", "-c", code  # -E, so that bytecode is kept
+        seconds = [float(subprocess.check_output(command)) for _ in range(runs)]
+        rows.append([line, statistics.median(seconds)])
+    harness.show("After equinox and optax", ["", "seconds"], rows)
+
+
 def main(argv=None):
     quick = harness.is_quick(__doc__, argv)
-    flatten(4 if quick else 1000)
+    flatten(*(4, 1) if quick else (1000, 5))
     growth([4] if quick else [300, 3000])
     describe(1 if quick else 80)
+    if not quick:
+        importing(7)
 
 
 if __name__ == "__main__":

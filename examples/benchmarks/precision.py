@@ -45,11 +45,11 @@ def main(argv=None):
     rows = []
     for dtype, opts in groups.items():
         params = harness.transformer(quick, dtype)
-        results = harness.measure(opts, params, calls=4, rounds=1 if quick else 5)
+        results = harness.measure(opts, params, calls=4, rounds=1 if quick else 11)
         for name, result in results.items():
             held = jnp.dtype(dtype).itemsize + result.state_bytes
             rival = results.get(RIVALS.get(name))
-            ratio = f"{rival.ms / result.ms:.2f}x {RIVALS[name]}" if rival else ""
+            ratio = f"{result.speed_over(rival):.2f}x {RIVALS[name]}" if rival else ""
             rows.append(
                 (name, f"{held:.3f}", f"{result.temp_bytes:.2f}", result.ms, ratio)
             )

@@ -59,7 +59,7 @@ def composed(params):
             passes * harness.nbytes(params) / harness.bandwidth(harness.size(params))
         )
         rows.append(
-            [name, a.ms, b.ms, b.ms / a.ms, a.ms / (1e3 * floor)]
+            [name, a.ms, b.ms, a.speed_over(b), a.ms / (1e3 * floor)]
             + [f"{a.temp_bytes:.2f} / {b.temp_bytes:.1f}"]
             + [f"{a.compile_seconds:.1f} / {b.compile_seconds:.1f}"]
         )
@@ -97,7 +97,7 @@ def graft(params):
     harness.show(
         "Graft(Adam, SGD)",
         ["eqopt ms", "hand-written ms", "time over hand-written"],
-        [[a.ms, b.ms, a.ms / b.ms]],
+        [[a.ms, b.ms, b.speed_over(a)]],
     )
 
 

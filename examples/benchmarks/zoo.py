@@ -1,7 +1,6 @@
 """Time every optimizer's step beside its twin's in Optax."""
 
 import inspect
-import statistics
 
 import jax.numpy as jnp
 import optax
@@ -37,24 +36,23 @@ def twins():
 
 
 def compare(cls, twin, params, rounds):
-    """Our result, Optax's, and the median ratio of their times in the same round."""
+    """Our result and Optax's."""
     keywords = inspect.signature(twin).parameters
     options = {name: x for name, x in REQUIRED.items() if name in keywords}
     key = {"key": 0} if "key" in keywords else {}
     opts = {"eqopt": cls(**options), "optax": twin(**options, **key)}
     results = harness.measure(opts, params, calls=4, rounds=rounds, value=jnp.ones(()))
-    ours, theirs = results.values()
-    pairs = zip(ours.samples, theirs.samples, strict=True)
-    return ours, theirs, statistics.median(x / y for x, y in pairs)
+    return results.values()
 
 
 def main(argv=None):
     quick = harness.is_quick(__doc__, argv)
     params, rows = harness.transformer(quick), []
     for name, pair in list(twins().items())[: 2 if quick else None]:
-        ours, theirs, ratio = compare(*pair, params, rounds=1 if quick else 11)
+        ours, theirs = compare(*pair, params, rounds=1 if quick else 21)
+        ratio = theirs.speed_over(ours)
         rows.append((name, ours.ms, theirs.ms, ratio, ours.state_bytes))
-    columns = "optimizer", "eqopt, ms", "Optax, ms", "ratio", "state, bytes a parameter"
+    columns = "optimizer", "eqopt, ms", "Optax, ms", "time", "state, bytes a parameter"
     harness.show(f"One step on {harness.size(params):,} parameters", columns, rows)
 
 
