@@ -27,6 +27,7 @@ plugins:
           options:
             extensions: [docs/signatures.py]
             docstring_section_style: list
+            docstring_options: { warn_missing_types: false }
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

@@ -2,7 +2,7 @@
 
 A program that uses these wrappers of Optax's switches by changing its import.
 
-Example:
+Examples:
     >>> import jax.numpy as jnp, optax
     >>> from eqopt.compat import masked
     >>> init, update = masked(optax.scale(2.0), [True, False])

@@ -67,7 +67,7 @@ def maybe_static_cond(
         false_fn: Called with `val` otherwise.
         val: Any tree.
 
-    Example:
+    Examples:
         >>> from eqopt.control import maybe_static_cond
         >>> maybe_static_cond(True, lambda x: x + 1, lambda x: 1 / 0, 2)
         3
@@ -116,7 +116,7 @@ def maybe_do(pred: ArrayLike, do_fn: Callable[[Any], Any], operand: Any) -> Any:
         do_fn: Returns a tree with the structure, shapes and dtypes of `operand`.
         operand: Any tree.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from eqopt.control import maybe_do
         >>> x = jnp.array([-2, 3])
@@ -133,7 +133,7 @@ def in_jit() -> bool:
     True under `jit`, `eval_shape` and in the bodies of `lax` control flow; false under
     a bare `grad` or `vmap`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from eqopt.control import in_jit
         >>> in_jit(), bool(jax.jit(in_jit)())
@@ -221,7 +221,7 @@ def scan(
     Returns:
         The last carry, and the `y`s stacked in the order of `xs`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from eqopt.control import scan
         >>> total, partial = scan(lambda c, x: (c + x, c), 0, jnp.arange(1, 4))
@@ -272,7 +272,7 @@ def cached_jit(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         fn: A function, or a callable Module, whose arrays are then traced too.
         **options: Keywords of `jax.jit`, such as `donate_argnums`.
 
-    Example:
+    Examples:
         >>> from eqopt.control import cached_jit
         >>> def double(x):
         ...     return 2 * x
@@ -312,7 +312,7 @@ def print_arg_shapes(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Beneath a `jit` it prints once for each trace, which shows what caused a recompile.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from eqopt.control import print_arg_shapes
         >>> @print_arg_shapes

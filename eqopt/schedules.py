@@ -91,7 +91,7 @@ class Constant(AbstractChecked):
     Attributes:
         value: The value.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Constant
         >>> float(Constant(0.5)(100))
         0.5
@@ -114,7 +114,7 @@ class Linear(AbstractChecked):
         transition_steps: Its length. With 0 the value jumps to `end_value`.
         transition_begin: The step at which it begins.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Linear
         >>> schedule = Linear(1.0, 0.0, transition_steps=4)
         >>> [float(schedule(t)) for t in (0, 1, 4, 9)]
@@ -147,7 +147,7 @@ class Polynomial(AbstractChecked):
         transition_steps: Its length. With 0 the value jumps to `end_value`.
         transition_begin: The step at which it begins.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Polynomial
         >>> float(Polynomial(1.0, 0.0, power=2, transition_steps=4)(2))
         0.25
@@ -179,7 +179,7 @@ class Cosine(AbstractChecked):
         alpha: The last value, as a multiple of the first.
         exponent: The exponent $p$.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Cosine
         >>> schedule = Cosine(1.0, decay_steps=100, alpha=0.1)
         >>> [round(float(schedule(t)), 3) for t in (0, 50, 100)]
@@ -206,7 +206,7 @@ class WarmupConstant(AbstractChecked):
         peak_value: The value after it.
         warmup_steps: Its length. With 0 the value is always `peak_value`.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import WarmupConstant
         >>> schedule = WarmupConstant(0.0, 1.0, warmup_steps=2)
         >>> [float(schedule(t)) for t in range(4)]
@@ -238,7 +238,7 @@ class WarmupCosine(AbstractChecked):
         end_value: The value from `total_steps` on.
         exponent: The power to which the cosine factor is raised, as in `Cosine`.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import WarmupCosine
         >>> schedule = WarmupCosine(peak=1.0, warmup_steps=10, total_steps=110)
         >>> [round(float(schedule(t)), 3) for t in (0, 5, 10, 60, 110)]
@@ -281,7 +281,7 @@ class WarmupStableDecay(AbstractChecked):
         init_value: The value that the warm-up starts from.
         end_value: The value from `total_steps` on.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import WarmupStableDecay
         >>> schedule = WarmupStableDecay(1.0, 10, total_steps=100, decay_steps=20)
         >>> [float(schedule(t)) for t in (5, 10, 80, 90, 100)]
@@ -325,7 +325,7 @@ class Exponential(AbstractChecked):
         staircase: Whether to round the exponent down.
         end_value: A floor if `decay_rate` is below 1, and a ceiling otherwise.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Exponential
         >>> schedule = Exponential(1.0, 10, decay_rate=0.5, end_value=0.125)
         >>> [float(schedule(t)) for t in (0, 10, 20, 1000)]
@@ -367,7 +367,7 @@ class OneCycle(AbstractChecked):
         div_factor: The peak divided by the first value.
         final_div_factor: The first value divided by the last.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import OneCycle
         >>> schedule = OneCycle(transition_steps=100, peak_value=1.0)
         >>> [round(float(schedule(t)), 6) for t in (0, 30, 100)]
@@ -402,7 +402,7 @@ class Piecewise(AbstractChecked):
         interpolate_type: `None` to jump at each boundary, or how to move from one
             boundary's value to the next.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Piecewise
         >>> schedule = Piecewise(1.0, {10: 0.5, 20: 0.5})
         >>> [float(schedule(t)) for t in (9, 10, 20)]
@@ -474,7 +474,7 @@ class Join(AbstractChecked):
         schedules: Modules from here, or any functions of the count.
         boundaries: The step at which each schedule but the first takes over.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Constant, Join, Linear
         >>> schedule = Join([Constant(1.0), Linear(1.0, 0.0, 4)], boundaries=[10])
         >>> [float(schedule(t)) for t in (9, 10, 12)]
@@ -533,7 +533,7 @@ class Restarts(AbstractChecked):
             `peak_value`, `warmup_steps`, `decay_steps` (the cycle's whole length), and
             optionally `end_value` and `exponent`.
 
-    Example:
+    Examples:
         >>> from eqopt.schedules import Restarts, WarmupCosine
         >>> schedule = Restarts([WarmupCosine(1.0, 0, 10), WarmupCosine(0.5, 0, 20)])
         >>> [round(float(schedule(t)), 3) for t in (0, 5, 10, 20, 30)]

@@ -2,7 +2,7 @@
 
 Selecting a submodule selects every leaf under it. Join selectors with `&`, `|` and `~`.
 
-Example:
+Examples:
     >>> import equinox as eqx, eqopt
     >>> from eqopt import select
     >>> decayed = select.type(eqx.nn.Linear) & select.matrices & ~select.path("head")

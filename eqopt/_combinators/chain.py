@@ -31,7 +31,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     Args:
         *stages: Optimizers, transforms or Optax transformations.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Chain(eqopt.ClipByGlobalNorm(5.0), eqopt.SGD(1.0))
         >>> w = jnp.array([6.0, 8.0])

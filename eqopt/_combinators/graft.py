@@ -48,7 +48,7 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
         direction: Gives $d$.
         magnitude: Gives $m$.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Graft(eqopt.Adam(1.0), eqopt.SGD(0.25)), jnp.array([8.0])
         >>> print(opt.step(w, w, opt.init(w))[0])

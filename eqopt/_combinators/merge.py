@@ -24,7 +24,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
         fn: Takes one array from each stream, the top one first, and returns an array.
         n_in: How many streams it joins.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> merge, streams = eqopt.Merge(jnp.maximum), (jnp.zeros(1), jnp.ones(1))
         >>> print(merge.update(streams, merge.init(streams))[0])

@@ -17,7 +17,7 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
     Args:
         *branches: Optimizers, transforms or Optax transformations.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Chain(
         ...     eqopt.Reorder((0, 0)),

@@ -26,7 +26,7 @@ class Partition(AbstractGrouped[PartitionState]):
         param_labels: A tree of labels, which may be a prefix of the model, or a
             function from the weights to one.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> rates = {"fast": eqopt.SGD(0.5), "slow": eqopt.SGD(0.25)}
         >>> opt, w = eqopt.Partition(rates, ["fast", "slow"]), [jnp.ones(1)] * 2

@@ -30,7 +30,7 @@ class Reorder(AbstractMultiStream[tuple[()]]):
             duplicates, `(0, (1, 1))` nests, and `None` changes nothing.
         n_in: How many streams it replaces; by default, as many as `output` needs.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> swap, streams = eqopt.Reorder((1, 0)), (jnp.zeros(1), jnp.ones(1))
         >>> print(*swap.update(streams, swap.init(streams))[0])

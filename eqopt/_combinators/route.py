@@ -30,7 +30,7 @@ class Route(AbstractGrouped[RouteState]):
             place of an optimizer freezes the leaves.
         default: For the other leaves. Without it, any such leaf is an error.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Route((eqopt.select.matrices, eqopt.SGD(0.5)), default=None)
         >>> w = [jnp.ones((1, 1)), jnp.ones(1)]

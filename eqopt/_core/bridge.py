@@ -89,7 +89,7 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
     It then takes a model as it is, works in float32 for 16-bit weights, and has `step`.
     Wrappers and combinators do this themselves to a transformation they are given.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax, eqopt
         >>> opt, w = eqopt.from_optax(optax.sgd(0.5)), jnp.ones(2)
         >>> print(opt.step(w, w, opt.init(w))[0])
@@ -104,7 +104,7 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
 def to_optax(opt: AbstractOptimizer[Any]) -> optax.GradientTransformationExtraArgs:
     """Make an Optax transformation of an optimizer, for libraries that expect one.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax, eqopt
         >>> tx = optax.chain(optax.clip(1.0), eqopt.to_optax(eqopt.SGD(0.5)))
         >>> w = jnp.array([4.0, -4.0])

@@ -191,7 +191,7 @@ class AbstractRule(AbstractLeafwise[Counted]):
         bounds_gradients: By default gradients are clamped to about 1e18 in float32, so
             that their squares are finite. Set it to `False` if the rule takes none.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> from jaxtyping import PyTree
         >>> class SignState(eqopt.AbstractCountedState):

@@ -36,7 +36,7 @@ class View(AbstractChecked):
         in_axes: Those that count inputs, and become the columns.
         split: Cut the rows into this many equal matrices, as for a fused QKV.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> from eqopt import View, select
         >>> flax = eqopt.Muon(0.02, views={select.path("*.kernel"): View(out_axes=-1)})

@@ -32,7 +32,7 @@ class ACProp(AbstractRule[ACPropState]):
     From Zhuang et al., *Momentum Centering and Asynchronous Update for Adaptive
     Gradient Methods*, arXiv 2110.05454.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.ACProp(1e-3)
     """

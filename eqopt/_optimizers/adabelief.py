@@ -54,7 +54,7 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
     From Zhuang et al., *AdaBelief Optimizer: Adapting Stepsizes by the Belief in
     Observed Gradients*, arXiv 2010.07468.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AdaBelief(1e-3, weight_decay=0.01)
     """
@@ -77,7 +77,7 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
 class ScaleByBelief(AbstractAdaBelief, AbstractScaling[AdaBeliefState]):
     """The direction of `AdaBelief`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByBelief(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -52,7 +52,7 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
             itself, which points uphill: a `ScaleByLearningRate` must follow.
         weight_decay: An L2 penalty: $\lambda w$ is added to $g$ first.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Adadelta(1.0)
     """
@@ -79,7 +79,7 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
 class ScaleByAdadelta(AbstractAdadelta, AbstractScaling[AdadeltaState]):
     """The direction of `Adadelta`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByAdadelta(), eqopt.ScaleByLearningRate(1e-3))
     """

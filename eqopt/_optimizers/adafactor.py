@@ -105,7 +105,7 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
         weight_decay_rate: The fraction of the weight removed at each step. The
             learning rate does not multiply it.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> state = eqopt.Adafactor(0.01).init(jnp.ones((128, 512)))
         >>> state.v_row.shape, state.v_col.shape
@@ -162,7 +162,7 @@ class ScaleByFactoredRms(AbstractFactored, AbstractScaling[AdafactorState]):
         decay_rate_fn: The decay of the averages, from `step - step_offset`, which
             starts at 0, and `decay_rate`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> stages = eqopt.ScaleByFactoredRms(), eqopt.ClipByBlockRms(1.0)
         >>> opt = eqopt.Chain(*stages, eqopt.ScaleByLearningRate(1e-3))

@@ -44,7 +44,7 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
     From Duchi et al., *Adaptive Subgradient Methods for Online Learning and Stochastic
     Optimization*, 2011.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Adagrad(0.1)
     """
@@ -60,7 +60,7 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
 class ScaleByRss(AbstractAdagrad, AbstractScaling[AdagradState]):
     """The direction of `Adagrad`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByRss(), eqopt.ScaleByLearningRate(1e-3))
     """

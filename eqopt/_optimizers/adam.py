@@ -77,7 +77,7 @@ class Adam(AbstractAdam, AbstractRule[AdamState]):
 
     From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Adam(1.0), jnp.array([3.0, -50.0])
         >>> print(opt.step(w, w, opt.init(w))[0].round())
@@ -101,7 +101,7 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
     From Loshchilov and Hutter, *Decoupled Weight Decay Regularization*,
     arXiv 1711.05101.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamW(1e-3, weight_decay=0.1, mask=eqopt.select.matrices)
     """
@@ -120,7 +120,7 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
 class ScaleByAdam(AbstractAdam, AbstractScaling[AdamState]):
     """The direction of `Adam`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> adam = eqopt.Chain(eqopt.ScaleByAdam(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -39,7 +39,7 @@ class AdamAtan2(AbstractRule[AdamAtan2State]):
     From Everett et al., *Scaling Exponents Across Parameterizations and Optimizers*,
     arXiv 2407.05872.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamAtan2(1e-3)
     """

@@ -39,7 +39,7 @@ class AdamMini(AbstractViewing[AdamMiniState], AbstractStage[AdamMiniState]):
     *Adam-mini: Use Fewer Learning Rates To Gain More*, arXiv 2406.16793, that needs no
     knowledge of the model: the paper also pools queries and keys by head.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> eqopt.AdamMini(1e-3).init(jnp.ones((4, 100))).nu.shape
         (4, 1)

@@ -48,7 +48,7 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
 
     From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Adamax(2e-3)
     """
@@ -65,7 +65,7 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
 class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     r"""`Adamax` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamaxW(2e-3, weight_decay=0.1, mask=eqopt.select.matrices)
     """
@@ -81,7 +81,7 @@ class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
 class ScaleByAdamax(AbstractAdamax, AbstractScaling[AdamaxState]):
     """The direction of `Adamax`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByAdamax(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -61,7 +61,7 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
     From Xie et al., *Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing
     Deep Models*, arXiv 2208.06677.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Adan(1e-3, weight_decay=0.02)
     """
@@ -79,7 +79,7 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
 class ScaleByAdan(AbstractAdan, AbstractScaling[AdanState]):
     """The direction of `Adan`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByAdan(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -36,7 +36,7 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
         warmup_steps: Over this many steps $\alpha$ rises linearly from 0, and the
             half-life of $s$ from that of `b1` to that of `b3`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AdEMAMix(1e-3, weight_decay=0.1, warmup_steps=10_000)
     """

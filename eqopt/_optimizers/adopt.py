@@ -40,7 +40,7 @@ class ADOPT(AbstractRule[ADOPTState]):
     Args:
         clip_value_fn: The clip's limit, from the number of steps taken before.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.ADOPT(1e-3)
     """

@@ -57,7 +57,7 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
 
     From Reddi et al., *On the Convergence of Adam and Beyond*, arXiv 1904.09237.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.AMSGrad(1e-3)
     """
@@ -77,7 +77,7 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
 class ScaleByAmsgrad(AbstractAMSGrad, AbstractScaling[AMSGradState]):
     """The direction of `AMSGrad`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByAmsgrad(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -36,7 +36,7 @@ class COCOB(AbstractRule[COCOBState]):
     From Orabona and Tommasi, *Training Deep Networks without Learning Rates Through
     Coin Betting*, arXiv 1705.07795.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.COCOB()
     """

@@ -41,7 +41,7 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
     From Defazio and Mishchenko, *Learning-Rate-Free Learning by D-Adaptation*,
     arXiv 2301.07733.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.DAdaptAdamW(weight_decay=0.1)
     """

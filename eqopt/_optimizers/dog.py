@@ -64,7 +64,7 @@ class DoG(AbstractGlobal[DoGState]):
         weight_decay: An L2 penalty, which is added to the gradient as in Optax.
         mask: The leaves that decay; by default, all.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.DoG(init_step=("distance", 0.5)), jnp.array(4.0)
         >>> print(opt.step(w, w, opt.init(w))[0])
@@ -127,7 +127,7 @@ class DoWG(AbstractGlobal[DoWGState]):
         weight_decay: An L2 penalty, which is added to the gradient as in Optax.
         mask: The leaves that decay; by default, all.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.DoWG(init_estim_sq_dist=0.25, eps=0.0), jnp.array(4.0)
         >>> print(opt.step(w, w, opt.init(w))[0])

@@ -21,7 +21,7 @@ class Fromage(AbstractRule[CountState]):
     From Bernstein et al., *On the distance between two neural networks and the
     stability of learning*, arXiv 2002.03432.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Fromage(0.01)
     """

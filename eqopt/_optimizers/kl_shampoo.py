@@ -116,7 +116,7 @@ class KLShampoo(AbstractKL[KLShampooState]):
     From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
     Minimization*, arXiv 2509.03378.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.KLShampoo(3e-3)
     """
@@ -155,7 +155,7 @@ class KLSOAP(AbstractKL[KLSOAPState]):
 
     The factors decay by `shampoo_beta`, or else `b2`. From the paper of `KLShampoo`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.KLSOAP(3e-3)
     """

@@ -98,7 +98,7 @@ class Kron(AbstractMatrixRule[KronState]):
         seed: Of $V$, unless `init` is given a key.
         fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Kron(1e-3, weight_decay=0.1)
     """

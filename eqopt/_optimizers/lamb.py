@@ -31,7 +31,7 @@ class LAMB(AbstractRule[LAMBState]):
     From You et al., *Large Batch Optimization for Deep Learning: Training BERT in 76
     minutes*, arXiv 1904.00962.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.LAMB(5e-3, weight_decay=0.01, mask=eqopt.select.matrices)
     """

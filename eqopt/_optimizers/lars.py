@@ -36,7 +36,7 @@ class LARS(AbstractStage[LARSState]):
 
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> matrices = eqopt.select.matrices
         >>> opt = eqopt.LARS(1.0, 1e-4, matrices, trust_ratio_mask=matrices)

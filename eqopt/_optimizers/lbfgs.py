@@ -90,7 +90,7 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         scale_init_precond: Whether $H$ starts at $y^\top s / y^\top y$, or else at 1.
         linesearch: One of Optax's, or `None`. By default it is the zoom search.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.LBFGS(), jnp.zeros(2)
         >>> step = eqopt.make_step(lambda w: jnp.sum((w - 3) ** 2), opt)

@@ -43,7 +43,7 @@ class Lion(AbstractLion, AbstractRule[LionState]):
 
     From Chen et al., *Symbolic Discovery of Optimization Algorithms*, arXiv 2302.06675.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Lion(0.5), jnp.zeros(2)
         >>> print(opt.step(jnp.array([3.0, -4.0]), w, opt.init(w))[0])
@@ -71,7 +71,7 @@ class ScaleByLion(AbstractLion, AbstractScaling[LionState]):
         mode: `"hard"` takes the sign of the blended momentum `x`, `"smooth"` takes
             `tanh(smooth_beta * x)`, and `"refined"` takes the sign where `|x| >= 1`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> lion = eqopt.Chain(eqopt.ScaleByLion(), eqopt.ScaleByLearningRate(1e-4))
     """

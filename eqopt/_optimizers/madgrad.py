@@ -38,7 +38,7 @@ class MADGRAD(AbstractRule[MADGRADState]):
     From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
     Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.MADGRAD(0.01)
     """

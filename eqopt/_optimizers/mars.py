@@ -38,7 +38,7 @@ class MARS(AbstractLeafwise[MARSState]):
     This is the one-gradient variant from Yuan et al., *MARS: Unleashing the Power of
     Variance Reduction for Training Large Models*, arXiv 2411.10438.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.MARS(3e-3, weight_decay=0.1)
     """

@@ -100,7 +100,7 @@ class Momo(_AbstractMomo[MomoState]):
         weight_decay: It applies to every leaf.
         adapt_lower_bound: Whether to estimate $f_*$, from `lower_bound` up.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Momo(), jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0])
@@ -135,7 +135,7 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
     \frac{(\bar f + \langle m, w \rangle - \gamma - \rho f_*)_+}
     {\langle m, m / D \rangle}\right) \frac{m}{D}$$
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.MomoAdam(10.0), jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0].round(3))

@@ -94,7 +94,7 @@ class Muon(AbstractMuon[MuonState]):
             0.15 times `learning_rate`, or with `"match_adamw"` at that rate itself.
         views: From selectors to a `View`, or to `None` for the fallback.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Muon(0.1, orthogonalize=eqopt.ExactPolar())
         >>> w = jnp.diag(jnp.array([1.0, 5.0]))

@@ -15,7 +15,7 @@ class NAdam(AbstractAdam, AbstractRule[AdamState]):
 
     From Dozat, *Incorporating Nesterov Momentum into Adam*, 2016.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.NAdam(1e-3)
     """
@@ -34,7 +34,7 @@ class NAdam(AbstractAdam, AbstractRule[AdamState]):
 class NAdamW(AbstractAdam, AbstractRule[AdamState]):
     r"""`NAdam` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.NAdamW(1e-3, weight_decay=0.1, mask=eqopt.select.matrices)
     """

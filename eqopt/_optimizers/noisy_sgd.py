@@ -16,7 +16,7 @@ class NoisySGD(AbstractGlobal[AddNoiseState]):
 
     $$u = g + \mathcal N(0, \text{eta} / t^\gamma)$$
 
-    Example:
+    Examples:
         >>> import jax, eqopt
         >>> opt = eqopt.NoisySGD(0.1, key=jax.random.key(0))
     """

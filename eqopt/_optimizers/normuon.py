@@ -35,7 +35,7 @@ class NorMuon(AbstractMuon[NorMuonState]):
 
     The other arguments are `Muon`'s. From the NorMuon paper, arXiv 2510.05491.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.NorMuon(0.02, weight_decay=0.01)
     """

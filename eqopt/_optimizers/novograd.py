@@ -59,7 +59,7 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
     From Ginsburg et al., *Stochastic Gradient Methods with Layer-wise Adaptive Moments
     for Training of Deep Networks*, arXiv 1905.11286.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.NovoGrad(0.01, weight_decay=1e-3)
     """
@@ -83,7 +83,7 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
 class ScaleByNovograd(AbstractNovoGrad, AbstractScaling[NovoGradState]):
     """The direction of `NovoGrad`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByNovograd(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -32,7 +32,7 @@ class OptimisticAdam(AbstractRule[OptimisticAdamState]):
 
     From Daskalakis et al., *Training GANs with Optimism*, arXiv 1711.00141.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.OptimisticAdam(1e-4, b1=0.5)
     """

@@ -50,7 +50,7 @@ class OptimisticGradientDescent(
     From Mokhtari et al., *A Unified Analysis of Extra-gradient and Optimistic Gradient
     Methods for Saddle Point Problems: Proximal Point Approach*, arXiv 1901.08511.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.OptimisticGradientDescent(0.1)
     """
@@ -68,7 +68,7 @@ class ScaleByOptimisticGradient(
 ):
     """The direction of `OptimisticGradientDescent`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> stage = eqopt.ScaleByOptimisticGradient()
         >>> opt = eqopt.Chain(stage, eqopt.ScaleByLearningRate(1e-3))

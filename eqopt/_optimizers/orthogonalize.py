@@ -141,7 +141,7 @@ class NewtonSchulz(AbstractIteration):
         gram: Whether to iterate on $X X^T$ where that is cheaper, which is when one
             side is over 1.5 times the other. By default, wherever it is also stable.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> x = jnp.diag(jnp.array([10.0, 1.0]))
         >>> print(eqopt.NewtonSchulz()(x).diagonal().round(1))
@@ -166,7 +166,7 @@ class PolarExpress(AbstractIteration):
     From *The Polar Express: Optimal Matrix Sign Methods and Their Application to the
     Muon Algorithm*, arXiv 2505.16932.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> x = jnp.diag(jnp.array([10.0, 1.0]))
         >>> print(eqopt.PolarExpress(8)(x).diagonal().round(3))
@@ -215,7 +215,7 @@ class ExactPolar(AbstractChecked):
     Singular values below $2^{-23} \max(\text{rows}, \text{columns})$ times the largest
     map to zero, so a matrix keeps its rank.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> print(eqopt.ExactPolar()(jnp.diag(jnp.array([10.0, 1.0, 0.0]))).diagonal())
         [1. 1. 0.]

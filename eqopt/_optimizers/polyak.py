@@ -31,7 +31,7 @@ class PolyakSGD(AbstractGlobal[CountState]):
         variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"` it
             gives one uphill.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.PolyakSGD(), jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0])

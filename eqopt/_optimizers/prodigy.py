@@ -51,7 +51,7 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
             inflate $d$.
         weight_decay_mask: The leaves that decay; by default, all.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Prodigy(weight_decay=0.1)
     """

@@ -64,7 +64,7 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
     From Liu et al., *On the Variance of the Adaptive Learning Rate and Beyond*,
     arXiv 1908.03265.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.RAdam(1e-3)
     """
@@ -84,7 +84,7 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
 class ScaleByRadam(AbstractRAdam, AbstractScaling[RAdamState]):
     """The direction of `RAdam`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByRadam(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -87,7 +87,7 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
         momentum: The momentum of the updates $-\eta u$, without the weight decay.
         bias_correction: Debias the averages, as `Adam` does.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.RMSProp(1e-3, momentum=0.9)
     """
@@ -127,7 +127,7 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
 class ScaleByRms(AbstractRMSProp, AbstractScaling[RMSPropState]):
     """The direction of `RMSProp`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByRms(), eqopt.ScaleByLearningRate(1e-3))
     """
@@ -150,7 +150,7 @@ class ScaleByRms(AbstractRMSProp, AbstractScaling[RMSPropState]):
 class ScaleByStddev(AbstractRMSProp, AbstractScaling[RMSPropState]):
     """The direction of a centred `RMSProp`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByStddev(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -62,7 +62,7 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
     Args:
         learning_rate: The first step size. After `init` it only scales the decay.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Rprop(0.5), jnp.zeros(2)
         >>> print(opt.step(jnp.array([3.0, -4.0]), w, opt.init(w))[0])
@@ -89,7 +89,7 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
 class ScaleByRprop(AbstractRprop, AbstractScaling[RpropState]):
     """The steps of `Rprop`, pointing uphill, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByRprop(0.01), eqopt.Scale(-1.0))
     """

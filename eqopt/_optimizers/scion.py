@@ -47,7 +47,7 @@ class Scion(AbstractMatrixRule[ScionState]):
         fallback: Scion has a norm for every leaf, but if this is given, it takes the
             embeddings, vectors and scalars.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Scion(0.5, radius=4.0, norm="sign"), jnp.ones((1, 2))
         >>> print(opt.step(jnp.array([[3.0, -7.0]]), w, opt.init(w))[0])

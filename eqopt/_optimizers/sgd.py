@@ -33,7 +33,7 @@ class SGD(AbstractRule[TraceState]):
     From Sutskever et al., *On the importance of initialization and momentum in deep
     learning*, 2013.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.SGD(0.25, momentum=0.9), jnp.ones(2)
         >>> print(opt.step(w, w, opt.init(w))[0])
@@ -64,7 +64,7 @@ class SGD(AbstractRule[TraceState]):
 class Trace(AbstractScaling[TraceState]):
     """The momentum of `SGD`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> sgd = eqopt.Chain(eqopt.Trace(0.9), eqopt.ScaleByLearningRate(0.1))
     """

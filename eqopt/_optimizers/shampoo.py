@@ -92,7 +92,7 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
             rate is a good start.
         fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Shampoo(3e-3, b2=0.95, block_size=512)
     """

@@ -31,7 +31,7 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
     From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
     arXiv 1802.04434.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.SignSGD(1e-3)
     """
@@ -45,7 +45,7 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
 class ScaleBySign(AbstractSign, AbstractScaling[CountState]):
     """The direction of `SignSGD`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleBySign(), eqopt.ScaleByLearningRate(1e-3))
     """

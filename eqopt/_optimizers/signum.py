@@ -26,7 +26,7 @@ class Signum(AbstractRule[SignumState]):
     From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
     arXiv 1802.04434.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Signum(1e-4)
     """

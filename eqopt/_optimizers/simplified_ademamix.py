@@ -32,7 +32,7 @@ class SimplifiedAdEMAMix(AbstractRule[SimplifiedAdEMAMixState]):
     From Morwani et al., *Connections between Schedule-Free Optimizers, AdEMAMix, and
     Accelerated SGD Variants*, arXiv 2502.02431.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.SimplifiedAdEMAMix(1e-5, alpha=20.0)
     """

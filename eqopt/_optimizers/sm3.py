@@ -71,7 +71,7 @@ class SM3(AbstractSM3, AbstractRule[SM3State]):
 
     From Anil et al., *Memory-Efficient Adaptive Optimization*, arXiv 1901.11150.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.SM3(0.1)
     """
@@ -96,7 +96,7 @@ class ScaleBySM3(AbstractSM3, AbstractScaling[SM3State]):
         b1: The momentum.
         b2: Below 1, the accumulators are averages with this decay, not sums.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleBySM3(), eqopt.ScaleByLearningRate(0.1))
     """

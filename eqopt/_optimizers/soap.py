@@ -60,7 +60,7 @@ class SOAP(AbstractEigenRule[SOAPState]):
         max_precond_dim: A longer side has no factor, and is not rotated.
         fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.SOAP(3e-3, weight_decay=0.01)
     """

@@ -85,7 +85,7 @@ class Sophia(AbstractGlobal[SophiaState]):
         hessian_diagonal_fn: A transformation whose updates are that estimate. By
             default it is Hutchinson's, which draws from the `key` given to `init`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Sophia(0.5, weight_decay=0.0), jnp.array(2.0)
         >>> print(eqopt.make_step(jnp.square, opt)(w, opt.init(w))[0])

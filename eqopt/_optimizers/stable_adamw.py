@@ -32,7 +32,7 @@ class StableAdamW(AbstractRule[StableAdamWState]):
     From Wortsman et al., *Stable and low-precision training for large-scale
     vision-language models*, arXiv 2304.13013.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.StableAdamW(1e-3, weight_decay=0.1)
     """

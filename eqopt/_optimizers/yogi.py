@@ -51,7 +51,7 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
 
     From Zaheer et al., *Adaptive Methods for Nonconvex Optimization*, 2018.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Yogi(0.01)
     """
@@ -70,7 +70,7 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
 class ScaleByYogi(AbstractYogi, AbstractScaling[YogiState]):
     """The direction of `Yogi`, as a stage of a `Chain`.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.ScaleByYogi(), eqopt.ScaleByLearningRate(1e-3))
     """

@@ -162,7 +162,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         path: The file to write. Missing directories are made.
         tree: A model, a state, or any tree, such as a tuple of both.
 
-    Example:
+    Examples:
         >>> import eqopt, jax.numpy as jnp, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     eqopt.save(f"{folder}/run.safetensors", {"w": jnp.ones(2)})
@@ -247,7 +247,7 @@ def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
         ValueError: If the file is damaged or has a newer format, or if its classes,
             paths, shapes or dtypes are not those of `like`.
 
-    Example:
+    Examples:
         >>> import eqopt, jax.numpy as jnp, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     eqopt.save(f"{folder}/run.safetensors", {"w": jnp.ones(2)})

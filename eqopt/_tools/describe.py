@@ -108,7 +108,7 @@ def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Descript
     table flags leaves that would get their raw gradient added, and 16-bit weights that
     would lose small steps. Print the result, or leave it as a notebook cell's value.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> table = eqopt.describe(eqopt.Adam(1e-3), {"w": jnp.ones((10, 10))})
         >>> table.parameters, table.state_bytes

@@ -60,7 +60,7 @@ def eval_params(
     Such leaves have the model's dtypes and buffers of their own, so they outlive the
     donation of `state`. Any other leaf is `model`'s own array.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> average = eqopt.EMA(eqopt.SGD(1.0), 0.5, debias=False)
         >>> opt, w = eqopt.Chain(eqopt.Clip(1.0), average), jnp.zeros(())

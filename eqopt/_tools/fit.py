@@ -179,7 +179,7 @@ def fit(
         NumPy arrays with a row for each step of this call, under `step`, `loss`, the
         names in `metrics`, and `aux`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> w, state, history = eqopt.fit(
         ...     lambda w, target: (w - target) ** 2,

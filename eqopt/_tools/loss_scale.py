@@ -61,7 +61,7 @@ def loss_scale(
     Raises:
         ValueError: If there are several, or if a stage that reads gradients is outside.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.MultiSteps(eqopt.LossScale(eqopt.Adam(1e-3)), 8)
         >>> print(eqopt.loss_scale(opt, opt.init(jnp.ones(2, jnp.float16))))

@@ -95,7 +95,7 @@ def make_step(
         opt: An optimizer or an Optax transformation.
         has_aux: Whether `loss` returns `(value, aux)`. The step then returns that pair.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.SGD(0.25), jnp.zeros(())
         >>> step = eqopt.make_step(lambda w, target: (w - target) ** 2, opt)

@@ -55,7 +55,7 @@ def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str,
     `learning_rate/default` or `learning_rate/fallback`. A key that would repeat gets a
     number, as in `grad_norm_2`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.SGD(0.5))
         >>> w = jnp.array([3.0, 4.0])

@@ -251,7 +251,7 @@ def migrate(state: Any, like: State) -> State:
         ValueError: If nothing fits, or if a leaf meets one algorithm several times and
             it is unclear which is which.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> w = {"body": jnp.ones(()), "head": jnp.ones(())}
         >>> adam = eqopt.Adam(0.1)

@@ -75,7 +75,7 @@ def replace(opt: Optimizer, **changes: Any) -> Optimizer:
     Each name is changed wherever it occurs: inside wrappers, branches and schedules. It
     is an error if it occurs with different values, or if the state would not fit.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), 8)
         >>> eqopt.replace(opt, learning_rate=1e-4).inner.learning_rate

@@ -29,7 +29,7 @@ class ClipByBlockRms(_AbstractBlockwise):
 
     $$u \leftarrow u \min(1, c / \operatorname{rms}(u))$$
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ClipByBlockRms(1.0), jnp.array([4.0, 0.0, 0.0, 0.0])
         >>> print(opt.update(g, opt.init(g))[0])
@@ -49,7 +49,7 @@ class ScaleByParamBlockRms(_AbstractBlockwise):
 
     $$u \leftarrow u \max(\operatorname{rms}(w), s)$$
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScaleByParamBlockRms(), jnp.full(4, 3.0)
         >>> print(opt.update(jnp.ones(4), opt.init(w), w)[0])
@@ -69,7 +69,7 @@ class ScaleByParamBlockNorm(_AbstractBlockwise):
 
     $$u \leftarrow u \max(\|w\|, s)$$
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScaleByParamBlockNorm(), jnp.array([3.0, 4.0])
         >>> print(opt.update(jnp.ones(2), opt.init(w), w)[0])

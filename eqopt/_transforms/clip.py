@@ -20,7 +20,7 @@ def clipped(x: Array, limit: Any) -> Array:
 class Clip(AbstractScaling[CountState]):
     """Clamp each element to `[-max_delta, max_delta]`; a complex one, in each part.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Clip(1.0), jnp.array([0.5, -3.0])
         >>> print(opt.update(g, opt.init(g))[0])

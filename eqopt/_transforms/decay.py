@@ -24,7 +24,7 @@ class AddDecayedWeights(AbstractStage[CountState]):
         weight_decay: $\lambda$.
         mask: The leaves that decay; by default, all.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.AddDecayedWeights(0.5), jnp.ones(2)
         >>> print(opt.update(jnp.zeros(2), opt.init(w), w)[0])

@@ -24,7 +24,7 @@ class ScaleByEMA(AbstractScaling[ScaleByEMAState]):
 
     Without `debias`, $u = m$. For a moving average of the weights, see `EMA`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ScaleByEMA(0.75, debias=False), jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])

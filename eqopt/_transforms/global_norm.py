@@ -25,7 +25,7 @@ class ClipByGlobalNorm(AbstractStage[ClipByGlobalNormState]):
     From Pascanu et al., *On the difficulty of training Recurrent Neural Networks*,
     arXiv 1211.5063.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ClipByGlobalNorm(5.0), jnp.array([6.0, 8.0])
         >>> g, state = opt.update(g, opt.init(g))

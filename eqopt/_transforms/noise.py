@@ -46,7 +46,7 @@ class AddNoise(AbstractStage[AddNoiseState]):
         gamma: $\gamma$.
         key: A key or a seed. A `key` given to `init` takes its place.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Chain(eqopt.AddNoise(0.01, 0.55, key=7), eqopt.Adam(1e-3))
     """

@@ -14,7 +14,7 @@ class Normalize(AbstractStateless):
 
     $$g \leftarrow g / \|g\|$$
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Normalize(), jnp.array([0.0, -4.0])
         >>> print(opt.update(g, opt.init(g))[0])

@@ -20,7 +20,7 @@ class Project(AbstractStateless):
             `optax.projections`. It sees `None` for the leaves that do not move. To
             project only some leaves, put this stage in a `Masked`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax, eqopt
         >>> positive = eqopt.Project(optax.projections.projection_non_negative)
         >>> opt, w = eqopt.Chain(eqopt.SGD(1.0), positive), jnp.array([1.0, 3.0])

@@ -49,7 +49,7 @@ class ReduceOnPlateau(AbstractStage[ReduceOnPlateauState]):
         accumulation_size: The number of steps whose mean loss is one value.
         min_scale: The scale's floor.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Chain(eqopt.SGD(1.0), eqopt.ReduceOnPlateau(0.5, patience=1))
         >>> w = jnp.zeros(())

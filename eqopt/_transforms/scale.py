@@ -23,7 +23,7 @@ class _AbstractScale(AbstractScaling[CountState]):
 class Scale(_AbstractScale):
     """Multiply the updates by `step_size`, which may be negative or a schedule.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Scale(-2.0), jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])
@@ -41,7 +41,7 @@ class Scale(_AbstractScale):
 class ScaleBySchedule(_AbstractScale):
     """Multiply the updates by `step_size_fn(count)`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ScaleBySchedule(lambda count: 2 / (count + 1)), jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])
@@ -61,7 +61,7 @@ class ScaleByLearningRate(_AbstractScale):
 
     With no rate it changes nothing.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> adam = eqopt.Chain(eqopt.ScaleByAdam(), eqopt.ScaleByLearningRate(1e-3))
     """

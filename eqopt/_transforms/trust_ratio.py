@@ -33,7 +33,7 @@ class ScaleByTrustRatio(AbstractScaling[CountState]):
 
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScaleByTrustRatio(), jnp.array([3.0, 4.0])
         >>> print(opt.update(jnp.array([0.0, 2.0]), opt.init(w), w)[0])

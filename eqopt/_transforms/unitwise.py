@@ -53,7 +53,7 @@ class AdaptiveGradClip(AbstractStateless):
         eps: $\epsilon$, which lets weights leave zero.
         axis: The axes to take the norms along, for every leaf, in place of the above.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.AdaptiveGradClip(0.5), jnp.array([0.0, 2.0])
         >>> print(opt.update(jnp.array([8.0, 0.0]), opt.init(w), w)[0])
@@ -108,7 +108,7 @@ class Centralize(AbstractStateless):
 
     From Yong et al., *Gradient Centralization*, arXiv 2004.01461.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Centralize(), jnp.array([[1.0, 3.0]])
         >>> print(opt.update(g, opt.init(g))[0])

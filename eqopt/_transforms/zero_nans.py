@@ -18,7 +18,7 @@ class ZeroNaNsState(AbstractCountedState):
 class ZeroNaNs(AbstractScaling[ZeroNaNsState]):
     """Replace each NaN by zero. Infinities pass; `ApplyIfFinite` catches both.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ZeroNaNs(), jnp.array([1.0, jnp.nan])
         >>> g, state = opt.update(g, opt.init(g))

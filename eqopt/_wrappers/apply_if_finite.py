@@ -40,7 +40,7 @@ class ApplyIfFinite(AbstractWrapper[ApplyIfFiniteState]):
         max_consecutive_errors: After this many skips in a row, take the steps anyway,
             so that the run fails visibly. By default it never does.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ApplyIfFinite(eqopt.SGD(0.5)), jnp.ones(2)
         >>> w, state = opt.step(jnp.array([1.0, jnp.nan]), w, opt.init(w))

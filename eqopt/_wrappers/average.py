@@ -84,7 +84,7 @@ class EMA(_AbstractAverage):
         debias: Whether to divide by $1 - \beta^t$. If not, the average leans towards
             the initial weights for the first $1 / (1 - \beta)$ steps or so.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.EMA(eqopt.SGD(1.0), 0.75, debias=False), jnp.zeros(())
         >>> w, state = opt.step(jnp.ones(()), w, opt.init(w))
@@ -112,7 +112,7 @@ class Average(_AbstractAverage):
         inner: An optimizer or an Optax transformation.
         start_step: $t_0$. Until then the average is the weights.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Average(eqopt.SGD(1.0)), jnp.zeros(())
         >>> state = opt.init(w)

@@ -58,7 +58,7 @@ class Cautious(_AbstractCautious[Any]):
 
     From Liang et al., *Cautious Optimizers*, arXiv 2411.16085.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.Cautious(eqopt.AdamW(1e-3))
     """
@@ -84,7 +84,7 @@ class CautiousWeightDecay(_AbstractCautious[Any]):
 
     From Chen et al., *Cautious Weight Decay*, arXiv 2510.12402.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.CautiousWeightDecay(eqopt.SGD(1.0, weight_decay=0.5))
         >>> w = jnp.array([4.0, -4.0])

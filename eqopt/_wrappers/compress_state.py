@@ -61,7 +61,7 @@ class CompressState(AbstractWrapper[CompressedState]):
         min_size: Arrays with fewer elements are not compressed.
         seed: Used unless `init` is given a `key`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.CompressState(eqopt.AdamW(1e-3), "int8"), jnp.ones((64, 64))
         >>> sum(x.nbytes for x in jax.tree.leaves(opt.init(w).inner_state.mu)) / w.size

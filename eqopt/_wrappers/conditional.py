@@ -76,7 +76,7 @@ class ConditionallyMask(_AbstractConditional[ConditionallyMaskState]):
         should_transform_fn: A `ConditionFn`.
         forward_extra_args: Whether the condition also gets the extra arguments.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.ConditionallyMask(eqopt.SGD(0.5), lambda step: step >= 100)
         >>> w = jnp.ones(2)
@@ -102,7 +102,7 @@ class ConditionallyTransform(_AbstractConditional[ConditionallyTransformState]):
         should_transform_fn: A `ConditionFn`.
         forward_extra_args: Whether the condition also gets the extra arguments.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> clip = eqopt.ClipByGlobalNorm(1.0)
         >>> early = eqopt.ConditionallyTransform(clip, lambda step: step < 100)

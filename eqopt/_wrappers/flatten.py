@@ -39,7 +39,7 @@ class Flatten(AbstractWrapper[State]):
     Args:
         inner: An elementwise optimizer without masks, or an Optax transformation.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Flatten(eqopt.Adam(1e-3))
         >>> opt.init([jnp.ones(2), jnp.ones((2, 3))]).mu.shape

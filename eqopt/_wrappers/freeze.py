@@ -27,7 +27,7 @@ class Freeze(AbstractWrapper[State]):
         inner: An optimizer or an Optax transformation.
         frozen: A selector, a tree of bools, or a function from the weights to one.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Freeze(eqopt.SGD(0.5), eqopt.select.path("b"))
         >>> w = {"a": jnp.ones(()), "b": jnp.ones(())}

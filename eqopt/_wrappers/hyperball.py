@@ -62,7 +62,7 @@ class Hyperball(AbstractStepWrapper[HyperballState], AbstractViewing[HyperballSt
         views: As for `Muon`; `None` gives a leaf the usual step. Those of a matrix
             optimizer in `inner` apply after these.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Hyperball(eqopt.SGD(0.75)), jnp.array([[5.0, 0.0]])
         >>> print(opt.step(jnp.array([[0.0, -1.0]]), w, opt.init(w))[0])

@@ -48,7 +48,7 @@ class Kahan(AbstractCarefulWrite[KahanState]):
     Args:
         inner: An optimizer or an Optax transformation.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Kahan(eqopt.SGD(2**-10)), jnp.ones(1, jnp.bfloat16)
         >>> w, state = opt.step(w, w, opt.init(w))

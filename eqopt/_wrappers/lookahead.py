@@ -44,7 +44,7 @@ class Lookahead(AbstractEvaluated[LookaheadState]):
         slow_step_size: $\alpha$.
         reset_state: Whether `inner` then starts afresh, its schedules too.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Lookahead(eqopt.SGD(1.0), 2, 0.25), jnp.zeros(())
         >>> state = opt.init(w)

@@ -59,7 +59,7 @@ class LossScale(AbstractWrapper[LossScaleState]):
         factor: $f$. With 1 the scale is fixed.
         min_scale: $S_\text{min}$.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.LossScale(eqopt.SGD(0.125)), jnp.ones((), jnp.float16)
         >>> step, state = eqopt.make_step(lambda w: 2 * w, opt), opt.init(w)

@@ -30,7 +30,7 @@ class Masked(AbstractWrapper[MaskedState]):
         inner: An optimizer or an Optax transformation.
         mask: A selector, a tree of bools, or a function from the weights to one.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> double = eqopt.Masked(eqopt.Scale(2.0), {"a": True, "b": False})
         >>> opt = eqopt.Chain(double, eqopt.SGD(0.25))

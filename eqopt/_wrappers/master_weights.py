@@ -31,7 +31,7 @@ class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
     Args:
         inner: An optimizer or an Optax transformation.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.MasterWeights(eqopt.SGD(1e-3)), jnp.ones(1, jnp.bfloat16)
         >>> w, state = opt.step(w, w, opt.init(w))

@@ -52,7 +52,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         should_skip_update_fn: A `ShouldSkipUpdateFunction`. A gradient that it rejects
             is left out, and the window waits for another.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.MultiSteps(eqopt.SGD(1.0), 2), jnp.zeros(())
         >>> state = opt.init(w)

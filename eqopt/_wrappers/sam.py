@@ -68,7 +68,7 @@ class SAM(AbstractEvaluated[SAMState]):
         opaque_mode: Whether one call takes all the gradients.
         batch_axis_name: In opaque mode, a mapped axis to average them over.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> ascent = eqopt.Chain(eqopt.Normalize(), eqopt.SGD(1.0))
         >>> opt, w = eqopt.SAM(eqopt.SGD(0.25), ascent, opaque_mode=True), jnp.ones(())

@@ -58,7 +58,7 @@ class ScheduleFree(
         b1: $\beta_1$, which takes the place of momentum.
         weight_lr_power: $p$.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScheduleFree(eqopt.SGD(1.0), b1=0.5), jnp.zeros(())
         >>> state = opt.init(w)

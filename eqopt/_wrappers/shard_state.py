@@ -32,7 +32,7 @@ class ShardState(AbstractWrapper[State]):
         inner: An optimizer or an Optax transformation.
         axis_name: The mesh's data-parallel axis.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.ShardState(eqopt.AdamW(1e-3), "data")
     """

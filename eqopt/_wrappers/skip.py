@@ -28,7 +28,7 @@ def skip_not_finite(
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
     """Skip a gradient that holds inf or NaN. It logs how many elements do.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> opt = eqopt.MultiSteps(
         ...     eqopt.Adam(1e-3), 8, should_skip_update_fn=eqopt.skip_not_finite
@@ -54,7 +54,7 @@ def skip_large_updates(
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
     """Skip a gradient unless its squared norm, which it logs, is under a limit.
 
-    Example:
+    Examples:
         >>> import functools, eqopt
         >>> large = functools.partial(eqopt.skip_large_updates, max_squared_norm=100.0)
         >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), 8, should_skip_update_fn=large)

@@ -38,7 +38,7 @@ class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
         inner: An optimizer or an Optax transformation.
         seed: Used unless `init` is given a `key`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.StochasticRounding(eqopt.SGD(1e-3))
         >>> w = jnp.ones(10_000, jnp.bfloat16)

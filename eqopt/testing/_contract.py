@@ -339,7 +339,7 @@ def check_optimizer(
             Its weights are replaced by random float32 ones.
         points: The points to check.
 
-    Example:
+    Examples:
         >>> import eqopt
         >>> eqopt.testing.check_optimizer(eqopt.SGD(0.1), points=[1, 9])
     """

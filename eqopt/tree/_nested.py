@@ -22,7 +22,7 @@ def nested_map(f: Callable[[Any], Any], obj: Any) -> Any:
         f: Called with one item at a time.
         obj: A container, or a single item.
 
-    Example:
+    Examples:
         >>> from eqopt.tree import nested_map
         >>> nested_map(len, {"b": ["x", ("yy", None)], "a": "zzz"})
         {'b': [1, (2, None)], 'a': 3}

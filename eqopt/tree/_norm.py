@@ -84,7 +84,7 @@ def l2_norm(tree: PyTree) -> Float[Array, ""]:
     It neither overflows nor underflows, is float32 for 16-bit leaves, and has a
     gradient of zero at zero.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> print(eqopt.tree.l2_norm([jnp.float16(300), jnp.float16(400)]))
         500.0
@@ -115,7 +115,7 @@ def clip_to(tree: PyTree, size: Array, max_norm: ArrayLike) -> PyTree:
 def clip_grads(grads: PyTree, max_norm: float | Real[ArrayLike, ""]) -> PyTree:
     """Scale `grads` down so that their `l2_norm` is at most `max_norm`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> print(eqopt.tree.clip_grads(jnp.array([6.0, 8.0]), 5.0))
         [3. 4.]

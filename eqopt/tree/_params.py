@@ -85,7 +85,7 @@ def tree_map_params(
             scales of an int8 state.
         is_leaf: As in `jax.tree.map`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Adam(0.1), {"a": jnp.ones(2)}
         >>> state = eqopt.tree.tree_map_params(

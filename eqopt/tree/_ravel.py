@@ -151,7 +151,7 @@ def tree_ravel(
         dtype and keeps it; otherwise it needs the vector's, and restores each leaf's.
         It is hashable and equal for equal layouts, so it does not cause a recompile.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from eqopt.tree import tree_ravel
         >>> flat, unravel = tree_ravel({"a": jnp.eye(2), "b": 5.0, "name": "x"})

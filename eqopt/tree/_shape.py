@@ -21,7 +21,7 @@ def output_shape(opt: _Optimizer, params: PyTree) -> PyTree:
         params: A model, whose arrays may be `jax.ShapeDtypeStruct`s; a tuple of them
             for a stage that takes several streams.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> shapes = eqopt.tree.output_shape(eqopt.Reorder((0, 0)), jnp.ones(3))
         >>> [x.shape for x in shapes]
