@@ -3,12 +3,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier
 from jaxtyping import Array
 
 from .._core.arrays import like, widen, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
-from .._core.trees import each, unzip
+from .._core.trees import each, is_none, unzip
 from .._typing import PyTree
 from ._rounding import round_nearest
 from ._writes import AbstractCarefulWrite, AbstractWriteState
@@ -26,13 +27,27 @@ def _join(weight: Array, lost: Array) -> Array:
 
 
 def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
-    # Stored once, or XLA copies both results, since each would read both old values.
-    x = jax.lax.optimization_barrier(x)
     rounded = round_nearest(x, weight.dtype)
     # Rounding the rest may make a tie. Settle it now, so that a step of zero does not.
     x = rounded + round_nearest(x - rounded, jnp.bfloat16)
     rounded = round_nearest(x, weight.dtype)
     return rounded, like(x - rounded, lost)
+
+
+def _split_in_turn(values: PyTree, weights: PyTree, compensation: PyTree) -> PyTree:
+    """`_split` each leaf, in an order that lets all share one float32 buffer.
+
+    Both results read both old values, so to write them in place XLA must store `x`.
+    """
+    xs, structure = jax.tree.flatten(values, is_leaf=is_none)
+    olds = map(structure.flatten_up_to, (weights, compensation))
+    pairs: list[Any] = [None] * len(xs)
+    last = 0
+    for i, (x, weight, lost) in enumerate(zip(xs, *olds, strict=True)):
+        if x is not None:
+            one, pairs[last] = optimization_barrier((jnp.float32(1), pairs[last]))
+            pairs[i], last = _split(optimization_barrier(x * one), weight, lost), i
+    return structure.unflatten(pairs)
 
 
 class Kahan(AbstractCarefulWrite[KahanState]):
@@ -70,5 +85,5 @@ class Kahan(AbstractCarefulWrite[KahanState]):
     def _write(
         self, values: PyTree, weights: PyTree, state: KahanState, inner_state: Any
     ) -> tuple[PyTree, KahanState]:
-        new, lost = unzip(each(_split, values, weights, state.compensation), values)
+        new, lost = unzip(_split_in_turn(values, weights, state.compensation), values)
         return new, KahanState(eqx.combine(lost, state.compensation), inner_state)

@@ -187,3 +187,13 @@ def test_mistakes(writer):
         opt.update(w, opt.init(w))
     with pytest.raises(ValueError, match="last stage"):
         eqopt.Chain(opt, eqopt.Scale(2.0))
+
+
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="older XLA drops barriers on a CPU"
+)
+def test_kahan_holds_one_leaf_in_float32_at_a_time():
+    opt, w = eqopt.Kahan(eqopt.Adam(0.1)), [jnp.zeros((64, 64), jnp.bfloat16)] * 8
+    step = jax.jit(lambda *args: opt.step(*args), donate_argnums=(1, 2))
+    memory = step.lower(w, w, opt.init(w)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * 4 * w[0].size
