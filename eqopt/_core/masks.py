@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import equinox as eqx
 import jax
 import numpy as np
+from wadler_lindig import TextDoc
 
 from .._typing import KeyPath, PyTree
 from .trees import ancestor, leaves, nodes, quoted, trainable
@@ -35,6 +36,9 @@ class AbstractSelector(abc.ABC):
 
     def __lt__(self, other: object) -> bool:
         return repr(self) < repr(other)  # JAX sorts a dict's keys, as in `views`
+
+    def __pdoc__(self, **options: Any) -> TextDoc:
+        return TextDoc(repr(self))  # how Equinox prints it inside an optimizer
 
     def __bool__(self) -> bool:
         raise TypeError("Join selectors with `&`, `|` and `~`, not `and`, `or`, `not`.")

@@ -123,3 +123,8 @@ def test_matrices_reads_stacked_layers():
     stacked = eqx.filter_vmap(block)(jax.random.split(KEY, 3))
     assert picked(select.matrices, block(KEY)) == expected
     assert picked(select.matrices, stacked) == expected
+
+
+def test_a_selector_prints_as_it_was_written():
+    opt = eqopt.AdamW(0.1, mask=select.path("a") & ~select.matrices)
+    assert "(select.path('a') & ~select.matrices)" in repr(opt)
