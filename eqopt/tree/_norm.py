@@ -50,7 +50,9 @@ def _scaled_squares(arrays: Sequence[Array]) -> tuple[Array, Array]:
         # XLA would fill an array with a factor that leaves share, so each gets its own.
         factors = (jnp.where(jnp.isnan(s), s, scale) for s in sums)
         pairs = zip(arrays, factors, strict=True)
-        return _total(_squares(_wide(x) * factor) for x, factor in pairs)
+        scaled = (_wide(x) * factor for x, factor in pairs)
+        # For a constant `x` it would square the factor alone, unless this is between.
+        return _total(_squares(jnp.maximum(x, -x)) for x in scaled)
 
     return lax.cond(is_fine, lambda: total, again), scale
 

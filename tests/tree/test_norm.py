@@ -29,6 +29,12 @@ def test_gradient(scale):
     assert_close(jax.grad(l2_norm)(scale * f32([3, 4])), expected)
 
 
+@pytest.mark.parametrize("constant", [0.0, 4e-30])
+def test_a_tiny_norm_with_a_constant_leaf(constant):
+    got = jax.jit(lambda x: l2_norm([x, jnp.float32(constant)]))(jnp.float32(3e-30))
+    np.testing.assert_allclose(got, np.hypot(3e-30, constant), rtol=1e-6)
+
+
 def test_any_tree():
     model = mlp()
     flat = np.concatenate([x.ravel() for x in jax.tree.leaves(arrays(model))])
