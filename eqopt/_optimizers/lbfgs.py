@@ -182,4 +182,7 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         _, state = optax.with_extra_args_support(self.linesearch).update(
             updates, state, weights, value=value, grad=grad, value_fn=value_fn
         )
+        if (info := optax.tree.get(state, "info")) is not None:
+            # A search that fails reports infinite errors, and a state must be finite.
+            state = optax.tree.set(state, info=jax.tree.map(jnp.nan_to_num, info))
         return lax.stop_gradient(state)
