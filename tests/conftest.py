@@ -3,6 +3,7 @@ import os
 
 import hypothesis
 import jax
+import jax.extend.backend
 import jaxtyping
 import pytest
 
@@ -11,6 +12,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # The tests run tiny programs once or twice, so their time is all tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
@@ -34,7 +36,9 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _free_compiled_programs():
+    """Each holds memory maps, and a process that has too many of those crashes."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 500:
+        jax.clear_caches()

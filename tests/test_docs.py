@@ -2,9 +2,9 @@
 
 import doctest
 import importlib
-import inspect
 import pkgutil
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import equinox as eqx
@@ -38,8 +38,7 @@ def test_a_page_runs_from_top_to_bottom(page):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [m for m in MODULES if ">>>" in inspect.getsource(importlib.import_module(m))],
+    "name", [m for m in MODULES if ">>>" in Path(find_spec(m).origin).read_text()]
 )
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(name))

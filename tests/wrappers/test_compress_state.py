@@ -199,7 +199,9 @@ def test_bytes_a_parameter(dtype, limit, k):
     w = jnp.zeros((256, 256), jnp.bfloat16)
     state = opt.init(w)
     step = jax.jit(lambda *args: opt.step(*args), donate_argnums=(1, 2))
-    memory = step.lower(w, w, state).compile().memory_analysis()
+    flag = {"xla_cpu_copy_insertion_use_region_analysis": True}  # as the manual says
+    options = flag if jax.__version_info__ < (0, 12) else None
+    memory = step.lower(w, w, state).compile(options).memory_analysis()
     assert memory.temp_size_in_bytes < w.size
     assert k or nbytes((w, state)) <= limit * w.size
 
