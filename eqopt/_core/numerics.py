@@ -52,4 +52,5 @@ def bounded(x: Array, power: int = 2) -> Array:
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, power), bounded(x.imag, power))
     limit = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // power - 4))
-    return lax.clamp(-limit, x, limit) + 0 * x
+    # The clamp comes last, or XLA stores the result instead of fusing it into each use.
+    return lax.clamp(-limit, x + 0 * x, limit)

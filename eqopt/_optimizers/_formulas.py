@@ -24,20 +24,34 @@ def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Arra
 
 def normalized(x: Array, square: Array, eps: Any, eps_root: Any = 0.0) -> Array:
     """`x / (sqrt(square + eps_root) + eps)`, and zero where that divides by zero."""
-    size = sqrt(square if is_zero(eps_root) else square + eps_root) + eps
-    is_safe = isinstance(eps, float) and eps > jnp.finfo(size.dtype).tiny
-    return x / size if is_safe else divide(x, size)  # the guard is slow to compile
+    size = sqrt(square if is_zero(eps_root) else square + eps_root)
+    return over(x, size, eps)
+
+
+def _is_positive(eps: Any, x: Array) -> bool:
+    """Whether adding `eps` surely keeps `x` from zero, so that it needs no guard."""
+    return isinstance(eps, float) and eps > float(jnp.finfo(x.dtype).tiny)
+
+
+def over(x: Array, size: Array, eps: Any) -> Array:
+    """`x / (size + eps)`, and zero where that divides by zero."""
+    return x / (size + eps) if _is_positive(eps, size) else divide(x, size + eps)
+
+
+def rsqrt(x: Array, eps: Any = 0.0) -> Array:
+    """`1 / sqrt(x + eps)`, and zero where that divides by zero."""
+    y = x if is_zero(eps) else x + eps
+    return _rsqrt(y if _is_positive(eps, x) else jnp.where(y == 0, jnp.inf, y))
 
 
 @jax.custom_jvp
-def rsqrt(x: Array) -> Array:
-    """`1 / sqrt(x)`, and zero at zero."""
-    return jnp.where(x == 0, 0, lax.rsqrt(x))
+def _rsqrt(x: Array) -> Array:
+    return lax.rsqrt(x)
 
 
-@rsqrt.defjvp
+@_rsqrt.defjvp
 def _rsqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y = rsqrt(*primals)
+    y = _rsqrt(*primals)
     return y, -0.5 * tangents[0] * y * y * y  # `y**3` on its own may overflow
 
 

@@ -34,7 +34,7 @@ class AbstractAdadelta(AbstractLeafwise[AdadeltaState]):
         self, grad: Array, state: AdadeltaState
     ) -> tuple[Array, AdadeltaState]:
         e_g = ema(state.e_g, abs2(grad), self.rho)
-        u = grad * rsqrt(e_g + self.eps) * sqrt(state.e_x + self.eps)
+        u = grad * rsqrt(e_g, self.eps) * sqrt(state.e_x + self.eps)
         return u, AdadeltaState(e_g, ema(state.e_x, abs2(u), self.rho))
 
 

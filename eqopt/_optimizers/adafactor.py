@@ -38,7 +38,8 @@ def _power_decay(step: Array, exponent: Any) -> Array:
 
 def _mean(x: Array, axis: int) -> Array:
     """The mean of values whose sum may overflow."""
-    return jnp.sum(x * (1 / max(x.shape[axis], 1)), axis, keepdims=True)
+    n = max(*x.shape, 1)  # the same for both axes, so that they share one scaled copy
+    return jnp.sum(x * (1 / n), axis, keepdims=True) * (n / max(x.shape[axis], 1))
 
 
 class AbstractFactored(AbstractLeafwise[AdafactorState]):

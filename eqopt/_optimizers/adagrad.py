@@ -32,8 +32,8 @@ class AbstractAdagrad(AbstractLeafwise[AdagradState]):
     def direction(
         self, grad: Array, state: AdagradState, leaf: Leaf
     ) -> tuple[Array, AdagradState]:
-        total = saturated(state.sum_of_squares + abs2(grad))
-        return grad * rsqrt(total + self.eps), AdagradState(total)
+        total = state.sum_of_squares + abs2(grad)
+        return grad * rsqrt(total, self.eps), AdagradState(saturated(total))
 
 
 class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):

@@ -7,11 +7,11 @@ from jaxtyping import Array
 from .._core.call import Step
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, divide
+from .._core.numerics import abs2
 from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import as_step, coupled, saturated
+from ._formulas import as_step, coupled, over, saturated
 
 
 class MADGRADState(AbstractCountedState):
@@ -23,8 +23,8 @@ class MADGRADState(AbstractCountedState):
 
 
 def _cbrt(x: Array) -> Array:
-    """A cube root whose derivative at zero is zero."""
-    return jnp.where(x == 0, 0, jnp.cbrt(jnp.where(x == 0, 1, x)))
+    """A cube root whose derivative at zero is zero. `jnp.cbrt` is not vectorised."""
+    return jnp.where(x == 0, 0, jnp.exp(jnp.log(jnp.where(x == 0, 1, x)) / 3))
 
 
 class MADGRAD(AbstractRule[MADGRADState]):
@@ -65,6 +65,6 @@ class MADGRAD(AbstractRule[MADGRADState]):
         gamma = (self.learning_rate + self.eps) * jnp.sqrt(leaf.t.astype(jnp.float32))
         total = saturated(state.grad_sum_sq + gamma * abs2(grad))
         s = state.s + gamma * grad
-        target = state.x0 - divide(s, _cbrt(total) + self.eps)
+        target = state.x0 - over(s, _cbrt(total), self.eps)
         update = (1 - self.momentum) * (target - leaf.param)
         return as_step(update, self.learning_rate), MADGRADState(total, s, state.x0)

@@ -68,7 +68,7 @@ class AbstractRMSProp(AbstractLeafwise[RMSPropState]):
             square = jnp.maximum(square - abs2(read(mu)), 0)
         state = RMSPropState(mu, nu, state.trace)
         if self.eps_in_sqrt:
-            return grad * rsqrt(square + self.eps), state
+            return grad * rsqrt(square, self.eps), state
         return normalized(grad, square, self.eps), state
 
 

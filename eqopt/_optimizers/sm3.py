@@ -48,9 +48,9 @@ def _sm3(
 ) -> tuple[Array, SM3State]:
     covered = _other_axes(grad)
     bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, state.mu, covered))
-    total = saturated(b2 * bound + jnp.where(b2 == 1, 1, 1 - b2) * abs2(grad))
-    nu = ema(state.nu, grad * rsqrt(total + eps), b1)
-    return nu, SM3State([_largest(total, axes) for axes in covered], nu)
+    total = b2 * bound + jnp.where(b2 == 1, 1, 1 - b2) * abs2(grad)
+    nu = ema(state.nu, grad * rsqrt(total, eps), b1)
+    return nu, SM3State([saturated(_largest(total, axes)) for axes in covered], nu)
 
 
 class AbstractSM3(AbstractLeafwise[SM3State]):

@@ -234,3 +234,10 @@ def test_lars_checks_its_masks_at_init():
 def test_acprop_takes_a_first_step_after_zero_gradients():
     w, _ = run(eqopt.ACProp(0.1), f32(0), [f32(0)] * 50 + [f32(2)])
     assert_close(w, -0.2)
+
+
+def test_the_clamped_gradient_is_not_stored():
+    opt, w = eqopt.RMSProp(0.1), jnp.zeros((256, 256))
+    step = jax.jit(lambda *args: opt.step(*args), donate_argnums=(1, 2))
+    memory = step.lower(w, w, opt.init(w)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < w.size
