@@ -4,7 +4,7 @@ from jaxtyping import Array, Float
 from .._core.fields import NonNegative, Number, Positive, Schedule
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, divide, ema
-from .._core.scalars import dot, saturated, total
+from .._core.scalars import inner_product, saturated, total
 from .._core.state import AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
@@ -60,16 +60,17 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
     def _advance(
         self, grads: PyTree, state: DAdaptAdamWState, view: View
     ) -> tuple[PyTree, DAdaptAdamWState]:
-        def scaled(_: Array, x: Array, v: Array) -> Array:
-            return normalized(x, v, self.eps)
+        def agreement(grad: Array, s: Array, v: Array) -> Array:
+            # Saturated, so that XLA stores this product alone, and not its factors.
+            return saturated(inner_product(grad, normalized(s, v, self.eps)))
 
         def momentum(grad: Array, m: Array, t: Array) -> Array:
             return ema(m, self._rate(state.estim_lr, state.count, t) * grad, b1)
 
         b1, b2 = self._betas(state.count)
         b3, rate = b2**0.5, self._rate(state.estim_lr, state.count, view.t)
-        past = each(scaled, grads, state.grad_sum, state.exp_avg_sq)
-        numerator = ema(state.numerator_weighted, rate * dot(grads, past), b3)
+        past = total(agreement, grads, state.grad_sum, state.exp_avg_sq)
+        numerator = ema(state.numerator_weighted, rate * past, b3)
         numerator = saturated(numerator)
         mean = each(momentum, grads, state.exp_avg, view.ages)
         square = each(lambda g, v: ema(v, abs2(g), b2), grads, state.exp_avg_sq)
@@ -77,6 +78,6 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
         estimate = divide(numerator, (1 - b3) * total(jnp.abs, grad_sum))
         distance = jnp.maximum(state.estim_lr, estimate)
         # The rate is inside the momentum, which goes on when the rate is zero.
-        directions = each(scaled, grads, mean, square)
+        directions = each(lambda m, v: normalized(m, v, self.eps), mean, square)
         steps = view.steps(directions, 1.0, rate * self.weight_decay)
         return steps, DAdaptAdamWState(mean, square, grad_sum, distance, numerator)
