@@ -128,7 +128,7 @@ def importing(runs):
 
 def main(argv=None):
     quick = harness.is_quick(__doc__, argv)
-    flatten(*(4, 1) if quick else (1000, 5))
+    flatten(*(4, 1) if quick else (1000, 3))
     growth([4] if quick else [300, 3000])
     describe(1 if quick else 80)
     if not quick:

@@ -82,6 +82,7 @@ def compete(name, seeds, **options):
         return np.nan_to_num(curve(rate, 0)[-1, 2], nan=np.inf)
 
     rate = search(final_loss, RUNNERS[name][1])
+    print(f"{name}: the best rate is {rate:g}.", flush=True)
     return rate, np.array([curve(rate, seed) for seed in range(seeds)])
 
 
@@ -112,7 +113,7 @@ def main(argv=None, path="race.png"):
         names, size = ["AdamW"], {"width": 8, "depth": 1, "heads": 1}
         options = {"seeds": 1, "steps": 4, "every": 2, "size": size}
     else:
-        names, options = RUNNERS, {"seeds": 3, "steps": 500, "every": 25, "size": {}}
+        names, options = RUNNERS, {"seeds": 3, "steps": 240, "every": 20, "size": {}}
     results = {name: compete(name, **options) for name in names}
     means = {name: curves.mean(axis=0) for name, (_, curves) in results.items()}
     *budget, target = means["AdamW"][-1]
