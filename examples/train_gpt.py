@@ -13,15 +13,15 @@ from eqopt import select
 
 def recipe(steps: int) -> eqopt.AbstractOptimizer:
     """The winner of benchmarks/race.py, behind a clip and a check for NaN."""
-    lr = eqopt.schedules.WarmupCosine(0.02, steps // 10, steps)
-    opt = eqopt.Muon(lr, views={select.path("head"): None})
+    lr = eqopt.schedules.WarmupCosine(0.04, steps // 10, steps)
+    opt = eqopt.NorMuon(lr, views={select.path("head"): None})
     return eqopt.ApplyIfFinite(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), opt))
 
 
 def main(argv: list[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's help")
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--depth", type=int, default=4)
     args = parser.parse_args(argv)
