@@ -2,7 +2,7 @@
 
     python examples/finetune_distilgpt2.py [--text FILE] [--steps 20]
 
-It needs `huggingface_hub` and `tokenizers`, and downloads 350 MB of weights.
+It needs `huggingface_hub` and `tokenizers>=1`, and downloads 350 MB of weights.
 """
 
 import argparse
@@ -110,7 +110,7 @@ def pretrained(text: str) -> tuple[GPT2, Int[np.ndarray, " tokens"]]:
     config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_text())
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     model = GPT2(load_file(hf_hub_download(NAME, "model.safetensors")), config)
-    return model, np.array(tokenizer.encode(text).ids, np.int32)
+    return model, np.array(tokenizer.compile().encode(text).ids, np.int32)
 
 
 def windows(ids: np.ndarray, batch_size: int, context: int) -> Iterator[np.ndarray]:
