@@ -9,12 +9,13 @@ from jaxtyping import Array, Float
 
 from .._core.arrays import zeros_like
 from .._core.fields import Decay, Hyper, NonNegative
-from .._core.numerics import abs2, debias, divide, ema, sqrt
+from .._core.numerics import abs2, debias, divide, ema
 from .._core.rule import Counted
 from .._core.scalars import dot, scalar
 from .._core.state import AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
+from ._formulas import normalized
 from ._global import NEGLIGIBLE, AbstractGlobal, View, real_zeros_like
 
 
@@ -161,7 +162,7 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         self, grads: PyTree, state: MomoAdamState, view: View
     ) -> tuple[PyTree, MomoAdamState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
-            return divide(m, sqrt(debias(v, self.b2, t)) + self.eps)
+            return normalized(m, debias(v, self.b2, t), self.eps)
 
         mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
         square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
