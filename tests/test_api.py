@@ -31,22 +31,36 @@ def is_ours(x):
     return (getattr(x, "__module__", None) or "").startswith("eqopt")
 
 
+def members(cls):
+    """What a user can reach on an instance, wherever it is defined."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    arguments = {field.name for field in fields}  # the signature has these
+    ours = [base for base in cls.__mro__ if is_ours(base)]
+    for key in sorted({key for base in ours for key in vars(base)} - arguments):
+        if not key.startswith("_"):
+            member = inspect.getattr_static(cls, key)
+            is_method = inspect.isfunction(member := getattr(member, "method", member))
+            yield f".{key}{signature(member) if is_method else ''}"
+    if not dataclasses.is_dataclass(cls) and "__init__" in vars(cls):
+        yield f".__init__{signature(cls.__init__)}"
+
+
 def lines(module):
     for name in sorted(module.__all__):
         x, path = getattr(module, name), f"{module.__name__}.{name}"
+        is_class = inspect.isclass(x) and is_ours(x)
+        is_record = is_class and (dataclasses.is_dataclass(x) or issubclass(x, tuple))
         if inspect.ismodule(x):
             yield from lines(x)
-        elif is_ours(x) and (inspect.isfunction(x) or dataclasses.is_dataclass(x)):
-            yield f"{path}{signature(x) if callable(x) else ''}"
+        elif is_record or (is_ours(x) and inspect.isfunction(x)):
+            yield f"{path}{signature(x)}"
         else:
             yield path
-        if inspect.isclass(x) and is_ours(x):
-            for key in vars(x):
-                method = getattr(x, key, None)
-                if inspect.isfunction(method) and not key.startswith("_"):
-                    yield f"{path}.{key}{signature(method)}"
-            if not dataclasses.is_dataclass(x) and "__init__" in vars(x):
-                yield f"{path}.__init__{signature(x.__init__)}"
+        if is_class:
+            # What every optimizer has is listed once, under its base.
+            base = eqopt.AbstractOptimizer
+            common = members(base) if x is not base and issubclass(x, base) else ()
+            yield from (path + line for line in sorted({*members(x)} - {*common}))
 
 
 def test_the_public_api_is_as_recorded():
