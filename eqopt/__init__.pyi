@@ -6,6 +6,8 @@ from . import schedules as schedules
 from . import select as select
 from . import testing as testing
 from . import tree as tree
+from ._bases.leaf import AbstractRule as AbstractRule
+from ._bases.leaf import Leaf as Leaf
 from ._combinators.chain import Chain as Chain
 from ._combinators.graft import Graft as Graft
 from ._combinators.merge import Merge as Merge
@@ -21,11 +23,9 @@ from ._core.fields import Fraction as Fraction
 from ._core.fields import Hyper as Hyper
 from ._core.fields import NonNegative as NonNegative
 from ._core.fields import Positive as Positive
+from ._core.layout import View as View
 from ._core.optimizer import AbstractOptimizer as AbstractOptimizer
-from ._core.rule import AbstractRule as AbstractRule
-from ._core.rule import Leaf as Leaf
 from ._core.state import AbstractCountedState as AbstractCountedState
-from ._core.views import View as View
 from ._optimizers.acprop import ACProp as ACProp
 from ._optimizers.adabelief import AdaBelief as AdaBelief
 from ._optimizers.adabelief import ScaleByBelief as ScaleByBelief
@@ -54,9 +54,6 @@ from ._optimizers.dadapt import DAdaptAdamW as DAdaptAdamW
 from ._optimizers.dog import DoG as DoG
 from ._optimizers.dog import DoWG as DoWG
 from ._optimizers.fromage import Fromage as Fromage
-from ._optimizers.kl_shampoo import KLSOAP as KLSOAP
-from ._optimizers.kl_shampoo import KLShampoo as KLShampoo
-from ._optimizers.kron import Kron as Kron
 from ._optimizers.lamb import LAMB as LAMB
 from ._optimizers.lars import LARS as LARS
 from ._optimizers.lbfgs import LBFGS as LBFGS
@@ -64,13 +61,22 @@ from ._optimizers.lion import Lion as Lion
 from ._optimizers.lion import ScaleByLion as ScaleByLion
 from ._optimizers.madgrad import MADGRAD as MADGRAD
 from ._optimizers.mars import MARS as MARS
+from ._optimizers.matrix.kl_shampoo import KLSOAP as KLSOAP
+from ._optimizers.matrix.kl_shampoo import KLShampoo as KLShampoo
+from ._optimizers.matrix.kron import Kron as Kron
+from ._optimizers.matrix.muon import Muon as Muon
+from ._optimizers.matrix.normuon import NorMuon as NorMuon
+from ._optimizers.matrix.orthogonalize import ExactPolar as ExactPolar
+from ._optimizers.matrix.orthogonalize import NewtonSchulz as NewtonSchulz
+from ._optimizers.matrix.orthogonalize import PolarExpress as PolarExpress
+from ._optimizers.matrix.scion import Scion as Scion
+from ._optimizers.matrix.shampoo import Shampoo as Shampoo
+from ._optimizers.matrix.soap import SOAP as SOAP
 from ._optimizers.momo import Momo as Momo
 from ._optimizers.momo import MomoAdam as MomoAdam
-from ._optimizers.muon import Muon as Muon
 from ._optimizers.nadam import NAdam as NAdam
 from ._optimizers.nadam import NAdamW as NAdamW
 from ._optimizers.noisy_sgd import NoisySGD as NoisySGD
-from ._optimizers.normuon import NorMuon as NorMuon
 from ._optimizers.novograd import NovoGrad as NovoGrad
 from ._optimizers.novograd import ScaleByNovograd as ScaleByNovograd
 from ._optimizers.optimistic_adam import OptimisticAdam as OptimisticAdam
@@ -80,9 +86,6 @@ from ._optimizers.optimistic_gradient import (
 from ._optimizers.optimistic_gradient import (
     ScaleByOptimisticGradient as ScaleByOptimisticGradient,
 )
-from ._optimizers.orthogonalize import ExactPolar as ExactPolar
-from ._optimizers.orthogonalize import NewtonSchulz as NewtonSchulz
-from ._optimizers.orthogonalize import PolarExpress as PolarExpress
 from ._optimizers.polyak import PolyakSGD as PolyakSGD
 from ._optimizers.prodigy import Prodigy as Prodigy
 from ._optimizers.radam import RAdam as RAdam
@@ -92,21 +95,22 @@ from ._optimizers.rmsprop import ScaleByRms as ScaleByRms
 from ._optimizers.rmsprop import ScaleByStddev as ScaleByStddev
 from ._optimizers.rprop import Rprop as Rprop
 from ._optimizers.rprop import ScaleByRprop as ScaleByRprop
-from ._optimizers.scion import Scion as Scion
 from ._optimizers.sgd import SGD as SGD
 from ._optimizers.sgd import Trace as Trace
-from ._optimizers.shampoo import Shampoo as Shampoo
 from ._optimizers.sign_sgd import ScaleBySign as ScaleBySign
 from ._optimizers.sign_sgd import SignSGD as SignSGD
 from ._optimizers.signum import Signum as Signum
 from ._optimizers.simplified_ademamix import SimplifiedAdEMAMix as SimplifiedAdEMAMix
 from ._optimizers.sm3 import SM3 as SM3
 from ._optimizers.sm3 import ScaleBySM3 as ScaleBySM3
-from ._optimizers.soap import SOAP as SOAP
 from ._optimizers.sophia import Sophia as Sophia
 from ._optimizers.stable_adamw import StableAdamW as StableAdamW
 from ._optimizers.yogi import ScaleByYogi as ScaleByYogi
 from ._optimizers.yogi import Yogi as Yogi
+from ._precision.compress_state import CompressState as CompressState
+from ._precision.kahan import Kahan as Kahan
+from ._precision.master_weights import MasterWeights as MasterWeights
+from ._precision.stochastic_rounding import StochasticRounding as StochasticRounding
 from ._tools.checkpoint import load as load
 from ._tools.checkpoint import save as save
 from ._tools.describe import describe as describe
@@ -141,7 +145,6 @@ from ._wrappers.average import EMA as EMA
 from ._wrappers.average import Average as Average
 from ._wrappers.cautious import Cautious as Cautious
 from ._wrappers.cautious import CautiousWeightDecay as CautiousWeightDecay
-from ._wrappers.compress_state import CompressState as CompressState
 from ._wrappers.conditional import ConditionallyMask as ConditionallyMask
 from ._wrappers.conditional import ConditionallyMaskState as ConditionallyMaskState
 from ._wrappers.conditional import ConditionallyTransform as ConditionallyTransform
@@ -152,12 +155,10 @@ from ._wrappers.conditional import ConditionFn as ConditionFn
 from ._wrappers.flatten import Flatten as Flatten
 from ._wrappers.freeze import Freeze as Freeze
 from ._wrappers.hyperball import Hyperball as Hyperball
-from ._wrappers.kahan import Kahan as Kahan
 from ._wrappers.lookahead import Lookahead as Lookahead
 from ._wrappers.loss_scale import LossScale as LossScale
 from ._wrappers.masked import Masked as Masked
 from ._wrappers.masked import MaskedState as MaskedState
-from ._wrappers.master_weights import MasterWeights as MasterWeights
 from ._wrappers.multi_steps import MultiSteps as MultiSteps
 from ._wrappers.multi_steps import MultiStepsState as MultiStepsState
 from ._wrappers.sam import SAM as SAM
@@ -166,4 +167,3 @@ from ._wrappers.shard_state import ShardState as ShardState
 from ._wrappers.skip import ShouldSkipUpdateFunction as ShouldSkipUpdateFunction
 from ._wrappers.skip import skip_large_updates as skip_large_updates
 from ._wrappers.skip import skip_not_finite as skip_not_finite
-from ._wrappers.stochastic_rounding import StochasticRounding as StochasticRounding

@@ -10,10 +10,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_typing",
-    "tree control",
+    "control",
     "_core",
-    "select schedules _transforms _combinators",
-    "_wrappers",
+    "select schedules _bases _transforms _combinators _precision tree _wrappers "
     "_optimizers",
     "_tools",
     "compat testing",

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jaxtyping import Array
 
+from .._bases.wrapper import check_single_stream
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, merge, split_key
 from .._core.masks import Paths
 from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
-from .._core.plan import Part
 from .._core.trees import only
-from .._core.wrapper import check_single_stream
+from .._core.walk import Part
 from .._typing import PyTree
 
 State = TypeVar("State")

@@ -9,8 +9,8 @@ from jaxtyping import Array
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, Want, split_key
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.trees import leaves, quoted
+from .._core.walk import Part
 from .._typing import PyTree
 from ._streams import (
     AbstractMultiStream,

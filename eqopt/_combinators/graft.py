@@ -5,18 +5,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule
+from .._bases.wrapper import check_single_stream
 from .._core.arrays import widen, working_dtype
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Step, Want
 from .._core.fields import is_zero
+from .._core.norm import norm
 from .._core.numerics import divide
 from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
-from .._core.plan import Part
-from .._core.rule import AbstractRule
 from .._core.trees import each
-from .._core.wrapper import check_single_stream
+from .._core.walk import Part
 from .._typing import PyTree
-from ..tree._norm import norm
 from .parallel import Parallel
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import like, widen, working_dtype
+from .._core.arrays import cast_like, widen, working_dtype
 from .._core.call import Call
 from .._core.fields import Size
-from .._core.plan import Part
 from .._core.trees import each
+from .._core.walk import Part
 from .._typing import PyTree
 from ._streams import AbstractMultiStream
 
@@ -52,7 +52,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
                 return jnp.zeros(merged.shape, merged.dtype)
             if merged.dtype == working_dtype(weight):
                 return weight
-            return like(weight, jnp.zeros_like(weight, merged.dtype))
+            return cast_like(weight, jnp.zeros_like(weight, merged.dtype))
 
         return each(carry, *self._inputs(params))
 

@@ -6,7 +6,7 @@ from jaxtyping import Array
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.call import Call, split_key
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
+from .._core.walk import Part
 from .._typing import PyTree
 from ._streams import AbstractMultiStream, check_not_owners, pack, unpack
 

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from .._core.call import Call
 from .._core.fields import Size
-from .._core.plan import Part
+from .._core.walk import Part
 from .._typing import PyTree
 from ._streams import AbstractMultiStream, pack
 

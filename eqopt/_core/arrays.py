@@ -32,7 +32,7 @@ def placed(x: Array, reference: Array) -> Array:
     return jax.sharding.reshard(x, sharding)
 
 
-def like(x: Array, reference: Array) -> Array:
+def cast_like(x: Array, reference: Array) -> Array:
     """`x`, ready to replace `reference`: the same dtype and the same layout."""
     if jnp.issubdtype(reference.dtype, jax.dtypes.prng_key):
         return x
@@ -41,7 +41,7 @@ def like(x: Array, reference: Array) -> Array:
     return placed(jnp.asarray(x).astype(reference.dtype), reference)
 
 
-def follow(x: Array, weight: Array) -> Array:
+def place_with(x: Array, weight: Array) -> Array:
     """Make a fresh array of `weight`'s shape lie where `weight` does.
 
     Under `jit` a constant has no reason to be sharded, so it gets a dependence on the
@@ -63,7 +63,7 @@ def _tie(x: Array, weight: Array) -> Array:
 
 def zeros_like(weight: Array, dtype: Any = None) -> Array:
     """Zeros that lie where `weight` does, by default in its working dtype."""
-    return follow(jnp.zeros_like(weight, dtype or working_dtype(weight)), weight)
+    return place_with(jnp.zeros_like(weight, dtype or working_dtype(weight)), weight)
 
 
 def _is_committed(x: Any) -> bool:
@@ -78,7 +78,7 @@ def put_back(new: Array, old: Array) -> Array:
     return jax.device_put(new, old.sharding)
 
 
-def settle(state: PyTree, params: PyTree) -> PyTree:
+def make_donatable(state: PyTree, params: PyTree) -> PyTree:
     """Give a new state what the state after a step will have.
 
     That is buffers of its own, so that it can be donated, and strong dtypes and the

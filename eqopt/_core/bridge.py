@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._typing import PyTree, checked
 from ..tree._params import map_param_trees
-from .arrays import follow, like, widen, working_dtype
+from .arrays import cast_like, place_with, widen, working_dtype
 from .call import Call
 from .optimizer import AbstractOptimizer, AbstractStage
 from .trees import each, is_none, leaves, only
@@ -49,7 +49,7 @@ class FromOptax(AbstractStage[Any]):
             weight = next((own[tail] for tail in tails if tail in own), None)
             if weight is None or not eqx.is_inexact_array(x):
                 return x
-            return follow(x, weight)
+            return place_with(x, weight)
 
         return jax.tree.map_with_path(place, state)
 
@@ -79,7 +79,9 @@ class FromOptax(AbstractStage[Any]):
                 new,
                 state,
             )
-        return call.emit(only(updates, given), params), jax.tree.map(like, new, state)
+        return call.emit(only(updates, given), params), jax.tree.map(
+            cast_like, new, state
+        )
 
 
 @checked

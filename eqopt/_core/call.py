@@ -11,7 +11,7 @@ import jax
 from jaxtyping import Array
 
 from .._typing import PyTree
-from .arrays import like, widen, working_dtype
+from .arrays import cast_like, widen, working_dtype
 from .fields import is_zero
 from .trees import each, leaves, only
 
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 def written(update: Array, weight: Array) -> Array:
     """`weight + update`, rounded once."""
-    return like(widen(weight) + update, weight)
+    return cast_like(widen(weight) + update, weight)
 
 
 class Want(enum.Enum):
@@ -88,7 +88,7 @@ class Call:
         """The extra arguments as a stage that sees only `params` should get them."""
         return self.through(
             lambda grad: only(grad, leaves(params)),
-            lambda part: eqx.combine(each(like, part, self.model), self.model),
+            lambda part: eqx.combine(each(cast_like, part, self.model), self.model),
         ).extra
 
     def through(
@@ -129,7 +129,7 @@ class Call:
 
     def emit_weights(self, weights: PyTree, params: PyTree) -> PyTree:
         """A tree of new weights, in the form that is wanted."""
-        weights = each(like, weights, params)
+        weights = each(cast_like, weights, params)
         if self.want is Want.WEIGHTS:
             return weights
         updates = each(lambda new, old: widen(new) - widen(old), weights, params)

@@ -125,7 +125,7 @@ def hyperparameters(module: eqx.Module) -> dict[str, Any]:
     }
 
 
-def at(module: _Module, count: Int[Array, ""]) -> _Module:
+def resolve_schedules(module: _Module, count: Int[Array, ""]) -> _Module:
     """`module` with each schedule among its fields replaced by its value at `count`."""
     values = {
         name: jnp.asarray(value(count))

@@ -12,11 +12,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._typing import KeyPath, PyTree, checked
 from . import checks
-from .arrays import like, put_back, settle
+from .arrays import cast_like, make_donatable, put_back
 from .call import Call, Want
 from .fields import AbstractChecked
-from .plan import Part, check_descent
 from .trees import each, leaves, nodes, trainable
+from .walk import Part, check_descent
 
 State = TypeVar("State")
 Model = TypeVar("Model")
@@ -53,7 +53,7 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
         checks.check_key(key)
         weights = trainable(params)
         self._check_streams(weights)
-        return settle(self._init(weights, _whole(self, params), key), params)
+        return make_donatable(self._init(weights, _whole(self, params), key), params)
 
     def update(
         self, grads: PyTree, state: State, params: PyTree = None, **extra: Any
@@ -219,7 +219,7 @@ def _update(
     updates, state = _run(optimizer, grads, state, weights, call)
 
     def fill(weight: Array, update: Array | None) -> Array:
-        return jnp.zeros_like(weight) if update is None else like(update, weight)
+        return jnp.zeros_like(weight) if update is None else cast_like(update, weight)
 
     updates = each(fill, optimizer._carry(weights), updates)
     if jax.tree.structure(updates) == jax.tree.structure(weights):

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import Counted
+from .._bases.tree import AbstractGlobal, real_zeros_like
 from .._core.arrays import zeros_like
 from .._core.fields import DECAY
 from .._core.numerics import debias
-from .._core.rule import Counted
 from .._core.scalars import scalar
 from .._typing import PyTree
-from ._global import AbstractGlobal, real_zeros_like
 
 
 class AbstractDistanceAdam(AbstractGlobal[Counted]):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .._bases.leaf import Leaf
 from .._core.call import Step
 from .._core.fields import is_zero
 from .._core.numerics import debias, divide, ema, sqrt
-from .._core.rule import Leaf
 from .._typing import PyTree
 
 
@@ -22,10 +22,10 @@ def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Arra
     return debias(mu, b1, t)
 
 
-def normalized(x: Array, square: Array, eps: Any, eps_root: Any = 0.0) -> Array:
+def divide_by_root(x: Array, square: Array, eps: Any, eps_root: Any = 0.0) -> Array:
     """`x / (sqrt(square + eps_root) + eps)`, and zero where that divides by zero."""
     size = sqrt(square if is_zero(eps_root) else square + eps_root)
-    return over(x, size, eps)
+    return divide_with_eps(x, size, eps)
 
 
 def _is_positive(eps: Any, x: Array) -> bool:
@@ -33,7 +33,7 @@ def _is_positive(eps: Any, x: Array) -> bool:
     return isinstance(eps, float) and eps > float(jnp.finfo(x.dtype).tiny)
 
 
-def over(x: Array, size: Array, eps: Any) -> Array:
+def divide_with_eps(x: Array, size: Array, eps: Any) -> Array:
     """`x / (size + eps)`, and zero where that divides by zero."""
     return x / (size + eps) if _is_positive(eps, size) else divide(x, size + eps)
 
@@ -55,7 +55,7 @@ def _rsqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
     return y, -0.5 * tangents[0] * y * y * y  # `y**3` on its own may overflow
 
 
-def saturated(total: Array) -> Array:
+def capped_sum(total: Array) -> Array:
     """A running sum of positive terms, held just short of overflow."""
     return jnp.minimum(total, jnp.finfo(total.dtype).max / 4)
 

@@ -3,13 +3,13 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.fields import Decay, Fraction, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class ACPropState(AbstractCountedState):
@@ -56,6 +56,6 @@ class ACProp(AbstractRule[ACPropState]):
         past = debias(state.nu, self.b2, jnp.maximum(leaf.t - 1, 1))
         # With nothing but `eps_root` seen so far, this is in effect the first step.
         is_first = past * (1 - self.b2) <= 1.001 * self.eps_root
-        u = normalized(grad, jnp.where(is_first, 1, past), self.eps)
+        u = divide_by_root(grad, jnp.where(is_first, 1, past), self.eps)
         nu = ema(state.nu, abs2(grad - state.mu), self.b2) + self.eps_root
         return u, ACPropState(ema(state.mu, grad, self.b1), nu)

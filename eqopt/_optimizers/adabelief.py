@@ -5,13 +5,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import corrected, normalized
+from ._formulas import corrected, divide_by_root
 
 
 class AdaBeliefState(AbstractCountedState):
@@ -40,7 +40,7 @@ class AbstractAdaBelief(AbstractLeafwise[AdaBeliefState]):
         nu = ema(state.nu, abs2(grad - mu), self.b2) + self.eps_root
         mean = corrected(mu, grad, self.b1, leaf.t, self.nesterov)
         variance = debias(nu, self.b2, leaf.t)
-        return normalized(mean, variance, self.eps), AdaBeliefState(mu, nu)
+        return divide_by_root(mean, variance, self.eps), AdaBeliefState(mu, nu)
 
 
 class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):

@@ -4,11 +4,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.call import Step
 from .._core.fields import Fraction, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, ema, sqrt
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
 from ._formulas import coupled, rsqrt

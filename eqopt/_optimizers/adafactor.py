@@ -7,16 +7,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.arrays import zeros_like
 from .._core.call import Step
 from .._core.fields import Fraction, Hyper, Index, NonNegative, Positive
 from .._core.masks import Mask, mask_field
+from .._core.norm import clip_to
 from .._core.numerics import abs2, ema, sqrt
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
 from .._transforms.block import rms
 from .._typing import PyTree
-from ..tree._norm import clip_to
 from ._formulas import as_step, rsqrt
 
 

@@ -5,13 +5,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import rsqrt, saturated
+from ._formulas import capped_sum, rsqrt
 
 
 class AdagradState(AbstractCountedState):
@@ -33,7 +33,7 @@ class AbstractAdagrad(AbstractLeafwise[AdagradState]):
         self, grad: Array, state: AdagradState, leaf: Leaf
     ) -> tuple[Array, AdagradState]:
         total = state.sum_of_squares + abs2(grad)
-        return grad * rsqrt(total, self.eps), AdagradState(saturated(total))
+        return grad * rsqrt(total, self.eps), AdagradState(capped_sum(total))
 
 
 class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):

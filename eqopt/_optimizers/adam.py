@@ -5,13 +5,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import corrected, normalized
+from ._formulas import corrected, divide_by_root
 
 
 class AdamState(AbstractCountedState):
@@ -35,7 +35,7 @@ def adam(
     mu = ema(state.mu, grad, b1)
     nu = ema(state.nu, abs2(grad), b2)
     mean = corrected(mu, grad, b1, t, nesterov)
-    return normalized(mean, debias(nu, b2, t), eps, eps_root), mu, nu
+    return divide_by_root(mean, debias(nu, b2, t), eps, eps_root), mu, nu
 
 
 class AbstractAdam(AbstractLeafwise[AdamState]):

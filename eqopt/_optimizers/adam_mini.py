@@ -5,17 +5,17 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import like, zeros_like
+from .._bases.leaf import age
+from .._core.arrays import cast_like, zeros_like
 from .._core.call import Call
-from .._core.fields import Decay, NonNegative, at
+from .._core.fields import Decay, NonNegative, resolve_schedules
+from .._core.layout import AbstractViewing, Layout, Views, layouts, of_kind, views_field
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, bounded, debias, divide, ema, sqrt
 from .._core.optimizer import AbstractStage
-from .._core.rule import age
 from .._core.state import SUMMARY, AbstractCountedState, increment, zero_count
 from .._core.tail import Tail
 from .._core.trees import is_none
-from .._core.views import AbstractViewing, Layout, Views, layouts, of_kind, views_field
 from .._typing import KeyPath, PyTree
 
 
@@ -70,7 +70,10 @@ class AdamMini(AbstractViewing[AdamMiniState], AbstractStage[AdamMiniState]):
     def _apply(
         self, grads: PyTree, state: AdamMiniState, params: PyTree, call: Call
     ) -> tuple[PyTree, AdamMiniState]:
-        rule, views = at(self, state.count), self._views(params, call.model)
+        rule, views = (
+            resolve_schedules(self, state.count),
+            self._views(params, call.model),
+        )
 
         @eqx.filter_jit  # so that it is traced once for each shape
         def run(grad: Array, old: Any, age: Array, layout: Layout | None) -> Any:
@@ -82,7 +85,7 @@ class AdamMini(AbstractViewing[AdamMiniState], AbstractStage[AdamMiniState]):
             mu = ema(mu, grad, rule.b1)
             nu = ema(nu, _pooled(abs2(grad), layout), rule.b2)
             size = sqrt(debias(nu, rule.b2, t)) + rule.eps
-            return divide(debias(mu, rule.b1, t), size), *map(like, (mu, nu), old)
+            return divide(debias(mu, rule.b1, t), size), *map(cast_like, (mu, nu), old)
 
         def leaf(path: KeyPath, grad: Array | None, *old: Any) -> Any:
             if grad is None:

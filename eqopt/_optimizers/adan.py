@@ -4,13 +4,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class AdanState(AbstractCountedState):
@@ -42,7 +42,7 @@ class AbstractAdan(AbstractLeafwise[AdanState]):
         v = ema(state.v, change, self.b2)
         n = ema(state.n, abs2(grad + (1 - self.b2) * change), self.b3)
         mean = debias(m, self.b1, leaf.t) + (1 - self.b2) * debias(v, self.b2, leaf.t)
-        u = normalized(mean, debias(n, self.b3, leaf.t), self.eps, self.eps_root)
+        u = divide_by_root(mean, debias(n, self.b3, leaf.t), self.eps, self.eps_root)
         return u, AdanState(m, v, n, grad)
 
 

@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.fields import Decay, NonNegative, is_zero
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class AdEMAMixState(AbstractCountedState):
@@ -75,5 +75,5 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
         m2 = state.m2 + rate * (grad - state.m2)
         nu = ema(state.nu, abs2(grad), self.b2)
         mix = debias(m1, self.b1, leaf.t) + alpha * m2
-        u = normalized(mix, debias(nu, self.b2, leaf.t), self.eps, self.eps_root)
+        u = divide_by_root(mix, debias(nu, self.b2, leaf.t), self.eps, self.eps_root)
         return u, AdEMAMixState(m1, m2, nu)

@@ -5,13 +5,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class AMSGradState(AbstractCountedState):
@@ -43,7 +43,7 @@ class AbstractAMSGrad(AbstractLeafwise[AMSGradState]):
         mean = debias(mu, self.b1, leaf.t) if self.bias_correction_mu else mu
         square = debias(nu, self.b2, leaf.t) if self.bias_correction_nu else nu
         nu_max = jnp.maximum(state.nu_max, square)
-        u = normalized(mean, nu_max, self.eps, self.eps_root)
+        u = divide_by_root(mean, nu_max, self.eps, self.eps_root)
         return u, AMSGradState(mu, nu, nu_max)
 
 

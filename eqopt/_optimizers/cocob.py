@@ -3,14 +3,14 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.call import Step
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import divide
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import as_step, componentwise, coupled, saturated
+from ._formulas import as_step, capped_sum, componentwise, coupled
 
 
 class COCOBState(AbstractCountedState):
@@ -61,7 +61,7 @@ class COCOB(AbstractRule[COCOBState]):
         theta = state.cumulative_gradients - c
         scale = jnp.maximum(state.scale, jnp.abs(c))
         total = state.subgradients + jnp.abs(c)
-        reward = saturated(jnp.maximum(state.reward - c * (weight - start), 0))
+        reward = capped_sum(jnp.maximum(state.reward - c * (weight - start), 0))
         fraction = divide(theta, jnp.maximum(total + scale, self.alpha * scale))
         update = start - weight + fraction * (1 + divide(reward, scale))
         return update, COCOBState(start, theta, scale, total, reward)

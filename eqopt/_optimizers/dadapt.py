@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._bases.tree import Context
 from .._core.fields import NonNegative, Number, Positive, Schedule
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, divide, ema
@@ -9,8 +10,7 @@ from .._core.state import AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
 from ._distance import AbstractDistanceAdam
-from ._formulas import normalized
-from ._global import View
+from ._formulas import divide_by_root
 
 
 class DAdaptAdamWState(AbstractCountedState):
@@ -58,11 +58,11 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
         return DAdaptAdamWState(**self._fresh(weights))
 
     def _advance(
-        self, grads: PyTree, state: DAdaptAdamWState, view: View
+        self, grads: PyTree, state: DAdaptAdamWState, view: Context
     ) -> tuple[PyTree, DAdaptAdamWState]:
         def agreement(grad: Array, s: Array, v: Array) -> Array:
             # Saturated, so that XLA stores this product alone, and not its factors.
-            return saturated(inner_product(grad, normalized(s, v, self.eps)))
+            return saturated(inner_product(grad, divide_by_root(s, v, self.eps)))
 
         def momentum(grad: Array, m: Array, t: Array) -> Array:
             return ema(m, self._rate(state.estim_lr, state.count, t) * grad, b1)
@@ -78,6 +78,6 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
         estimate = divide(numerator, (1 - b3) * total(jnp.abs, grad_sum))
         distance = jnp.maximum(state.estim_lr, estimate)
         # The rate is inside the momentum, which goes on when the rate is zero.
-        directions = each(lambda m, v: normalized(m, v, self.eps), mean, square)
+        directions = each(lambda m, v: divide_by_root(m, v, self.eps), mean, square)
         steps = view.steps(directions, 1.0, rate * self.weight_decay)
         return steps, DAdaptAdamWState(mean, square, grad_sum, distance, numerator)

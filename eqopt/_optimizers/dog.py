@@ -6,14 +6,20 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.fields import AbstractChecked, NonNegative, Number, Positive, at
+from .._bases.tree import AbstractGlobal, Context
+from .._core.fields import (
+    AbstractChecked,
+    NonNegative,
+    Number,
+    Positive,
+    resolve_schedules,
+)
 from .._core.masks import Mask, mask_field
+from .._core.norm import norm
 from .._core.numerics import abs2, divide, sqrt
 from .._core.scalars import saturated, scalar, total
 from .._core.state import AbstractCountedState, zero_count
 from .._typing import PyTree
-from ..tree._norm import norm
-from ._global import AbstractGlobal, View
 
 
 def _squared_distance(weights: PyTree, start: PyTree) -> Array:
@@ -82,14 +88,14 @@ class DoG(AbstractGlobal[DoGState]):
     bounds_gradients: ClassVar[bool] = False
 
     def _start(self, weights: PyTree, key: Array | None) -> DoGState:
-        first = at(self.init_step, zero_count())
+        first = resolve_schedules(self.init_step, zero_count())
         distance = 0 if first.kind == "learning_rate" else first.value
         if first.kind == "heuristic":
             distance = distance * (1 + norm(weights))
         return DoGState(weights, scalar(distance, weights), scalar(0, weights))
 
     def _advance(
-        self, grads: PyTree, state: DoGState, view: View
+        self, grads: PyTree, state: DoGState, view: Context
     ) -> tuple[PyTree, DoGState]:
         grads = view.penalized(grads)
         distance = sqrt(_squared_distance(view.weights, state.init_params))
@@ -98,7 +104,11 @@ class DoG(AbstractGlobal[DoGState]):
         root = norm([sqrt(state.sum_sq_norm_grads + self.eps), size])
         rate = divide(distance, root)
         if self.init_step.kind == "learning_rate":
-            rate = jnp.where(distance == 0, at(self.init_step, state.count).value, rate)
+            rate = jnp.where(
+                distance == 0,
+                resolve_schedules(self.init_step, state.count).value,
+                rate,
+            )
         seen = saturated(state.sum_sq_norm_grads + size**2)
         steps = view.steps(grads, self.learning_rate * rate, None)
         return steps, DoGState(None, distance, seen)
@@ -147,7 +157,7 @@ class DoWG(AbstractGlobal[DoWGState]):
         return DoWGState(weights, scalar(0, weights), scalar(first, weights))
 
     def _advance(
-        self, grads: PyTree, state: DoWGState, view: View
+        self, grads: PyTree, state: DoWGState, view: Context
     ) -> tuple[PyTree, DoWGState]:
         grads = view.penalized(grads)
         squared = _squared_distance(view.weights, state.init_params)

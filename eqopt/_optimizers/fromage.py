@@ -3,9 +3,9 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import CountState
 from .._transforms.trust_ratio import trust_ratio
 

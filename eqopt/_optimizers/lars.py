@@ -4,9 +4,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import like, widen, zeros_like
+from .._core.arrays import cast_like, widen, zeros_like
 from .._core.call import Call, Step
-from .._core.fields import Fraction, NonNegative, at
+from .._core.fields import Fraction, NonNegative, resolve_schedules
 from .._core.masks import Mask, chosen, mask_field
 from .._core.optimizer import AbstractStage
 from .._core.state import AbstractCountedState, increment, zero_count
@@ -71,7 +71,7 @@ class LARS(AbstractStage[LARSState]):
         self, grads: PyTree, state: LARSState, params: PyTree, call: Call
     ) -> tuple[PyTree, LARSState]:
         call.need_params(self)
-        rule = at(self, state.count)
+        rule = resolve_schedules(self, state.count)
         tail, trusting = Tail.during(call, rule, params), self._trusting(call.model)
         weights, traces = leaves(params), leaves(state.trace)
 
@@ -87,7 +87,7 @@ class LARS(AbstractStage[LARSState]):
             update, new = traced(
                 -rule.learning_rate * d, TraceState(old), rule.momentum, rule.nesterov
             )
-            return as_step(update, rule.learning_rate), like(new.trace, old)
+            return as_step(update, rule.learning_rate), cast_like(new.trace, old)
 
         def step(path: KeyPath, grad: Array) -> Step:
             result, traces[path] = run(

@@ -8,17 +8,17 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.arrays import like, widen, zeros_like
+from .._bases.tree import AbstractGlobal, Context
+from .._core.arrays import cast_like, widen, zeros_like
 from .._core.bridge import FromOptax
 from .._core.fields import NonNegative, Size
 from .._core.masks import Mask, mask_field
+from .._core.norm import norm
 from .._core.numerics import divide
 from .._core.scalars import dot, scalar
 from .._core.state import SUMMARY, AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
-from ..tree._norm import norm
-from ._global import AbstractGlobal, View
 
 _ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
@@ -52,7 +52,7 @@ def _two_loops(
         return each(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), memory)
 
     def add(vector: PyTree, factor: Array, other: PyTree) -> PyTree:
-        return each(lambda v, x: like(v + factor * x, v), vector, other)
+        return each(lambda v, x: cast_like(v + factor * x, v), vector, other)
 
     def backward(vector: PyTree, i: Array) -> tuple[PyTree, Array]:
         alpha = rho[i] * dot(vector, row(s, i))
@@ -64,7 +64,7 @@ def _two_loops(
 
     order = (oldest + jnp.arange(rho.size)) % rho.size
     vector, alphas = lax.scan(backward, vector, order, reverse=True)
-    vector = each(lambda v: like(scale * v, v), vector)
+    vector = each(lambda v: cast_like(scale * v, v), vector)
     return lax.scan(forward, vector, (order, alphas))[0]
 
 
@@ -133,12 +133,12 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         )
 
     def _advance(
-        self, grads: PyTree, state: LBFGSState, view: View
+        self, grads: PyTree, state: LBFGSState, view: Context
     ) -> tuple[PyTree, LBFGSState]:
         is_first, newest = state.count == 0, (state.count - 1) % self.memory_size
 
         def change(new: Array, old: Array) -> Array:
-            return like(jnp.where(is_first, 0, new - old), old)
+            return cast_like(jnp.where(is_first, 0, new - old), old)
 
         def remember(x: Array, memory: Array) -> Array:
             return lax.dynamic_update_index_in_dim(memory, x, newest, 0)
@@ -165,9 +165,9 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         steps = view.steps(directions, rate, self.weight_decay)
         return steps, LBFGSState(weights, grads, s, y, rho, search_state)
 
-    def _search(self, directions: PyTree, rate: Any, state: Any, view: View) -> Any:
+    def _search(self, directions: PyTree, rate: Any, state: Any, view: Context) -> Any:
         def fill(weight: Array, x: Array | None) -> Array:
-            return jnp.zeros_like(weight) if x is None else like(x, weight)
+            return jnp.zeros_like(weight) if x is None else cast_like(x, weight)
 
         assert self.linesearch is not None
         value, value_fn = view.value, view.objective()

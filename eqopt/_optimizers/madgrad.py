@@ -4,14 +4,14 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.call import Step
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import as_step, coupled, over, saturated
+from ._formulas import as_step, capped_sum, coupled, divide_with_eps
 
 
 class MADGRADState(AbstractCountedState):
@@ -63,8 +63,8 @@ class MADGRAD(AbstractRule[MADGRADState]):
         grad = coupled(grad, leaf)
         # In float32 also for float64 weights, which keeps Optax's numbers.
         gamma = (self.learning_rate + self.eps) * jnp.sqrt(leaf.t.astype(jnp.float32))
-        total = saturated(state.grad_sum_sq + gamma * abs2(grad))
+        total = capped_sum(state.grad_sum_sq + gamma * abs2(grad))
         s = state.s + gamma * grad
-        target = state.x0 - over(s, _cbrt(total), self.eps)
+        target = state.x0 - divide_with_eps(s, _cbrt(total), self.eps)
         update = (1 - self.momentum) * (target - leaf.param)
         return as_step(update, self.learning_rate), MADGRADState(total, s, state.x0)

@@ -5,16 +5,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, Leaf
 from .._core.call import Call
-from .._core.fields import Decay, NonNegative, at
+from .._core.fields import Decay, NonNegative, resolve_schedules
 from .._core.masks import Mask, chosen, mask_field
-from .._core.rule import AbstractLeafwise, Leaf
+from .._core.norm import clip_to, norm
 from .._core.state import AbstractCountedState
 from .._core.tail import Tail
 from .._core.trees import only
 from .._typing import PyTree
 from ..select import matrices
-from ..tree._norm import clip_to, norm
 from .adam import adam
 
 
@@ -76,7 +76,7 @@ class MARS(AbstractLeafwise[MARSState]):
     def _apply(
         self, grads: PyTree, state: MARSState, params: PyTree, call: Call
     ) -> tuple[PyTree, MARSState]:
-        rule = at(self, state.count)
+        rule = resolve_schedules(self, state.count)
         return rule._apply_leaves(
             grads, state, params, call, Tail.during(call, rule, params)
         )

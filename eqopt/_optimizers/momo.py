@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._bases.leaf import Counted
+from .._bases.tree import NEGLIGIBLE, AbstractGlobal, Context, real_zeros_like
 from .._core.arrays import zeros_like
 from .._core.fields import Decay, Hyper, NonNegative
 from .._core.numerics import abs2, debias, divide, ema
-from .._core.rule import Counted
 from .._core.scalars import dot, scalar
 from .._core.state import AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
-from ._formulas import normalized
-from ._global import NEGLIGIBLE, AbstractGlobal, View, real_zeros_like
+from ._formulas import divide_by_root
 
 
 class MomoState(AbstractCountedState):
@@ -55,7 +55,7 @@ class _AbstractMomo(AbstractGlobal[Counted]):
         mean: PyTree,
         directions: PyTree,
         state: MomoState | MomoAdamState,
-        view: View,
+        view: Context,
         decay: Any,
         mass: Any,
     ) -> tuple[PyTree, list[Array]]:
@@ -118,7 +118,7 @@ class Momo(_AbstractMomo[MomoState]):
         return MomoState(jax.tree.map(zeros_like, weights), *self._scalars(weights))
 
     def _advance(
-        self, grads: PyTree, state: MomoState, view: View
+        self, grads: PyTree, state: MomoState, view: Context
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
         mean = each(lambda g, m: ema(m, g, decay), grads, state.exp_avg)
@@ -159,10 +159,10 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         )
 
     def _advance(
-        self, grads: PyTree, state: MomoAdamState, view: View
+        self, grads: PyTree, state: MomoAdamState, view: Context
     ) -> tuple[PyTree, MomoAdamState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
-            return normalized(m, debias(v, self.b2, t), self.eps)
+            return divide_by_root(m, debias(v, self.b2, t), self.eps)
 
         mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
         square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)

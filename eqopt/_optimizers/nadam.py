@@ -2,9 +2,9 @@ from dataclasses import KW_ONLY
 
 import equinox as eqx
 
+from .._bases.leaf import AbstractRule
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
-from .._core.rule import AbstractRule
 from .adam import AbstractAdam, AdamState
 
 

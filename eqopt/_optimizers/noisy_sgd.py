@@ -3,12 +3,12 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
+from .._bases.tree import AbstractGlobal, Context
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.random import Seed, key_data
 from .._transforms.noise import AddNoiseState, noisy
 from .._typing import PyTree
-from ._global import AbstractGlobal, View
 
 
 class NoisySGD(AbstractGlobal[AddNoiseState]):
@@ -35,7 +35,7 @@ class NoisySGD(AbstractGlobal[AddNoiseState]):
         return AddNoiseState(key_data(self.key if key is None else key))
 
     def _advance(
-        self, grads: PyTree, state: AddNoiseState, view: View
+        self, grads: PyTree, state: AddNoiseState, view: Context
     ) -> tuple[PyTree, AddNoiseState]:
         grads, state = noisy(grads, state, view.params, self.eta, self.gamma)
         return view.steps(grads, self.learning_rate, self.weight_decay), state

@@ -5,15 +5,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.call import Step
 from .._core.fields import Fraction, NonNegative, is_zero
 from .._core.masks import Mask, mask_field
+from .._core.norm import clip_to, norm
 from .._core.numerics import bounded, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
 from .._typing import PyTree
-from ..tree._norm import clip_to, norm
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class NovoGradState(AbstractCountedState):
@@ -40,7 +40,7 @@ class AbstractNovoGrad(AbstractLeafwise[NovoGradState]):
         size = norm(grad)
         limit = bounded(size)
         nu = ema(state.nu, limit**2, jnp.where(leaf.t == 1, 0, self.b2))
-        scale = normalized(
+        scale = divide_by_root(
             clip_to(jnp.ones_like(size), size, limit), nu, self.eps, self.eps_root
         )
         mu = self.b1 * state.mu + scale * grad

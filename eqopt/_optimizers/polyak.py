@@ -5,14 +5,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.tree import NEGLIGIBLE, AbstractGlobal, Context
 from .._core.fields import Hyper, NonNegative
 from .._core.masks import Mask, mask_field
+from .._core.norm import norm
 from .._core.numerics import sqrt
 from .._core.scalars import scalar
 from .._core.state import CountState
 from .._typing import PyTree
-from ..tree._norm import norm
-from ._global import NEGLIGIBLE, AbstractGlobal, View
 
 
 class PolyakSGD(AbstractGlobal[CountState]):
@@ -53,7 +53,7 @@ class PolyakSGD(AbstractGlobal[CountState]):
         return CountState()
 
     def _advance(
-        self, grads: PyTree, state: CountState, view: View
+        self, grads: PyTree, state: CountState, view: Context
     ) -> tuple[PyTree, CountState]:
         gap = view.value - self.f_min
         if self.variant == "sps+":

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._bases.tree import Context
 from .._core.fields import Decay, NonNegative, Number, Positive, Schedule
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, bounded, divide, ema, sqrt
@@ -10,7 +11,6 @@ from .._core.state import AbstractCountedState
 from .._core.trees import each
 from .._typing import PyTree
 from ._distance import AbstractDistanceAdam
-from ._global import View
 
 
 class ProdigyState(AbstractCountedState):
@@ -70,7 +70,7 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         return ProdigyState(params0=weights, **self._fresh(weights))
 
     def _advance(
-        self, grads: PyTree, state: ProdigyState, view: View
+        self, grads: PyTree, state: ProdigyState, view: Context
     ) -> tuple[PyTree, ProdigyState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
             # 1, except for a leaf that joined late and has a bias of its own.

@@ -5,14 +5,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.call import Step
 from .._core.fields import Fraction, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import as_step, normalized, rsqrt
+from ._formulas import as_step, divide_by_root, rsqrt
 from .sgd import TraceState, traced
 
 
@@ -69,7 +69,7 @@ class AbstractRMSProp(AbstractLeafwise[RMSPropState]):
         state = RMSPropState(mu, nu, state.trace)
         if self.eps_in_sqrt:
             return grad * rsqrt(square, self.eps), state
-        return normalized(grad, square, self.eps), state
+        return divide_by_root(grad, square, self.eps), state
 
 
 class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):

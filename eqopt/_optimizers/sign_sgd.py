@@ -4,9 +4,9 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import NonNegative
 from .._core.masks import Mask, mask_field
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import CountState
 
 

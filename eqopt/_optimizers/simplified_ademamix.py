@@ -3,13 +3,13 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractRule, Leaf
 from .._core.fields import Decay, Fraction, NonNegative, is_zero
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractRule, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class SimplifiedAdEMAMixState(AbstractCountedState):
@@ -57,5 +57,5 @@ class SimplifiedAdEMAMix(AbstractRule[SimplifiedAdEMAMixState]):
         m = self.b1 * state.m + grad
         n = ema(state.n, abs2(grad), self.b2)
         mix = m if is_zero(self.alpha) else m + self.alpha * grad
-        u = normalized(mix, debias(n, self.b2, leaf.t), self.eps, self.eps_root)
+        u = divide_by_root(mix, debias(n, self.b2, leaf.t), self.eps, self.eps_root)
         return u, SimplifiedAdEMAMixState(m, n)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.arrays import zeros_like
 from .._core.fields import Decay, Fraction, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
 from .._typing import PyTree
-from ._formulas import rsqrt, saturated
+from ._formulas import capped_sum, rsqrt
 
 
 class SM3State(AbstractCountedState):
@@ -50,7 +50,7 @@ def _sm3(
     bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, state.mu, covered))
     total = b2 * bound + jnp.where(b2 == 1, 1, 1 - b2) * abs2(grad)
     nu = ema(state.nu, grad * rsqrt(total, eps), b1)
-    return nu, SM3State([saturated(_largest(total, axes)) for axes in covered], nu)
+    return nu, SM3State([capped_sum(_largest(total, axes)) for axes in covered], nu)
 
 
 class AbstractSM3(AbstractLeafwise[SM3State]):

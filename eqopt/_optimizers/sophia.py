@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import like, widen, zeros_like
+from .._bases.tree import AbstractGlobal, Context, real_zeros_like
+from .._core.arrays import cast_like, widen, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Want
 from .._core.fields import Decay, NonNegative, Positive, Size
@@ -20,7 +21,6 @@ from .._core.trees import each
 from .._transforms.clip import clipped
 from .._typing import PyTree
 from ..control import maybe_do
-from ._global import AbstractGlobal, View, real_zeros_like
 
 
 class HutchinsonState(AbstractState):
@@ -117,14 +117,14 @@ class Sophia(AbstractGlobal[SophiaState]):
         )
 
     def _advance(
-        self, grads: PyTree, state: SophiaState, view: View
+        self, grads: PyTree, state: SophiaState, view: Context
     ) -> tuple[PyTree, SophiaState]:
         def direction(m: Array, h: Array, t: Array) -> Array:
             u = divide(debias(m, self.b1, t), jnp.maximum(self.gamma * h, self.eps))
             return u if self.clip_threshold is None else clipped(u, self.clip_threshold)
 
         def blend(_: Array, h: Array, estimate: Array) -> Array:
-            return like(ema(h, saturated(estimate.real), self.b2), h)
+            return cast_like(ema(h, saturated(estimate.real), self.b2), h)
 
         def refresh(carry: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
             nu, fn_state = carry

@@ -5,13 +5,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.fields import Decay, NonNegative
 from .._core.masks import Mask, mask_field
 from .._core.numerics import abs2, debias, ema
-from .._core.rule import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
-from ._formulas import normalized
+from ._formulas import divide_by_root
 
 
 class YogiState(AbstractCountedState):
@@ -41,7 +41,7 @@ class AbstractYogi(AbstractLeafwise[YogiState]):
         mu = ema(state.mu, grad, self.b1)
         nu = state.nu + (1 - self.b2) * jnp.sign(square - state.nu) * square
         mean, square = debias(mu, self.b1, leaf.t), debias(nu, self.b2, leaf.t)
-        return normalized(mean, square, self.eps, self.eps_root), YogiState(mu, nu)
+        return divide_by_root(mean, square, self.eps, self.eps_root), YogiState(mu, nu)
 
 
 class Yogi(AbstractYogi, AbstractRule[YogiState]):

@@ -9,8 +9,8 @@ import jax
 
 from .._core.state import AbstractCountedState, AbstractState
 from .._core.trees import ancestor, dotted, nodes
+from .._precision.codec import is_quantized
 from .._typing import KeyPath, PyTree
-from .._wrappers._codec import is_quantized
 
 
 class Slot(NamedTuple):

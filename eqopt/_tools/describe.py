@@ -7,18 +7,18 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from .._bases.matrix import Matrices
 from .._combinators._groups import AbstractGrouped
 from .._combinators.chain import Chain
 from .._core.bridge import FromOptax, OptaxLike, as_optimizer
 from .._core.fields import hyperparameters, is_zero
+from .._core.layout import AbstractViewing
 from .._core.masks import chosen
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part, Visit, is_frozen, journeys, raw_leaves
 from .._core.trees import ancestor, dotted, leaves, trainable
-from .._core.views import AbstractViewing
-from .._optimizers._matrix import Matrices
+from .._core.walk import Part, Visit, is_frozen, journeys, raw_leaves
+from .._precision.writes import AbstractCarefulWrite
 from .._typing import KeyPath, PyTree, checked
-from .._wrappers._writes import AbstractCarefulWrite
 from .._wrappers.freeze import Freeze
 from .._wrappers.masked import Masked
 from ..tree._params import map_param_trees

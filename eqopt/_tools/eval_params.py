@@ -4,12 +4,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.arrays import like
+from .._core.arrays import cast_like
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
 from .._core.optimizer import AbstractOptimizer, within
-from .._core.plan import Part
 from .._core.trees import each, trainable
+from .._core.walk import Part
 from .._typing import PyTree, checked
 from .._wrappers._evaluated import AbstractEvaluated
 from .._wrappers.flatten import Flatten, ravel
@@ -33,7 +33,7 @@ def _evaluated(part: Part, model: PyTree) -> PyTree:
         own = optimizer._evaluated(state, params)
         if optimizer._averages:
             return own
-        found, params = [own], eqx.combine(each(like, own, params), params)
+        found, params = [own], eqx.combine(each(cast_like, own, params), params)
     parts = () if optimizer is None else optimizer._parts(state, params, model)
     inner = (_evaluated(part, model) for part in parts if _averages(part.optimizer))
     return eqx.combine(*inner, *found)
@@ -44,7 +44,7 @@ def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> 
     check_state(state, eqx.filter_eval_shape(optimizer.init, model))
     params = trainable(model)
     found = _evaluated(Part(optimizer, state, params), model)
-    return each(lambda x, weight: jnp.copy(like(x, weight)), found, params)
+    return each(lambda x, weight: jnp.copy(cast_like(x, weight)), found, params)
 
 
 @checked

@@ -16,11 +16,11 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._core.bridge import OptimizerLike, as_optimizer
+from .._core.norm import all_finite
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, nodes, quoted, trainable
 from .._typing import PyTree, checked
 from .._wrappers.multi_steps import MultiStepsState
-from ..tree._norm import all_finite
 from .checkpoint import load, save
 from .make_step import make_step
 from .metrics import metrics

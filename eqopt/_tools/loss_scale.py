@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part, Visit, walk
+from .._core.walk import Part, Visit, walk
 from .._typing import PyTree, checked
 from .._wrappers.apply_if_finite import ApplyIfFinite
 from .._wrappers.conditional import ConditionallyTransform

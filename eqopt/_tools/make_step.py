@@ -9,8 +9,8 @@ from jaxtyping import Array
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part, is_read, journeys
 from .._core.trees import only, trainable, without
+from .._core.walk import Part, is_read, journeys
 from .._typing import PyTree, checked
 from .._wrappers.loss_scale import unscaled
 from .loss_scale import find_scale

@@ -7,10 +7,10 @@ from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_kind
-from .._core.fields import at, hyperparameters
+from .._core.fields import hyperparameters, resolve_schedules
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part, walk
 from .._core.state import AbstractCountedState
+from .._core.walk import Part, walk
 from .._transforms.global_norm import ClipByGlobalNormState
 from .._transforms.reduce_on_plateau import ReduceOnPlateauState
 from .._transforms.scale import ScaleBySchedule
@@ -23,7 +23,9 @@ from .._wrappers.multi_steps import MultiStepsState
 def _readings(stage: AbstractOptimizer[Any], state: Any) -> Iterator[tuple[str, Any]]:
     """What one stage reports, under names that its group and position may extend."""
     if isinstance(state, AbstractCountedState):
-        last = hyperparameters(at(stage, jnp.maximum(state.count - 1, 0)))
+        last = hyperparameters(
+            resolve_schedules(stage, jnp.maximum(state.count - 1, 0))
+        )
         if last.get("learning_rate") is not None:
             yield "learning_rate", last["learning_rate"]
         if isinstance(stage, ScaleBySchedule):

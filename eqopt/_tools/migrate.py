@@ -15,9 +15,9 @@ from jaxtyping import Array
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractCountedState
 from .._core.trees import dotted, leaves, quoted
+from .._precision.codec import is_quantized, load, store
+from .._precision.rounding import fold
 from .._typing import KeyPath, PyTree, checked
-from .._wrappers._codec import is_quantized, load, store
-from .._wrappers._rounding import fold
 from ._memories import Memory, Slots, memories
 from ._starts import with_starts
 

@@ -6,10 +6,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.fields import NonNegative
-from .._core.rule import AbstractScaling, Leaf
+from .._core.norm import clip_to, norm
 from .._core.state import CountState
-from ..tree._norm import clip_to, norm
 
 
 def rms(x: Array) -> Array:

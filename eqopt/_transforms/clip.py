@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.fields import NonNegative
-from .._core.rule import AbstractScaling, Leaf
 from .._core.scalars import scalar
 from .._core.state import CountState
 

@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from .._core.arrays import widen, working_dtype
 from .._core.call import Call
-from .._core.fields import NonNegative, at
+from .._core.fields import NonNegative, resolve_schedules
 from .._core.masks import Mask, mask_field
 from .._core.optimizer import AbstractStage
 from .._core.state import CountState, increment, zero_count
@@ -43,7 +43,7 @@ class AddDecayedWeights(AbstractStage[CountState]):
     def _apply(
         self, grads: PyTree, state: CountState, params: PyTree, call: Call
     ) -> tuple[PyTree, CountState]:
-        stage, weights = at(self, state.count), leaves(params)
+        stage, weights = resolve_schedules(self, state.count), leaves(params)
         paths = decaying(stage, params, call.model)
 
         def add(path: KeyPath, grad: Array) -> Array:

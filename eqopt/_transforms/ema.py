@@ -4,9 +4,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.fields import Decay
 from .._core.numerics import debias, ema
-from .._core.rule import AbstractScaling, Leaf
 from .._core.state import AbstractCountedState
 from .._typing import PyTree
 

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.call import Call
-from .._core.fields import NonNegative, at
+from .._core.fields import NonNegative, resolve_schedules
+from .._core.norm import clip_to, norm
 from .._core.optimizer import AbstractStage
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._typing import PyTree
-from ..tree._norm import clip_to, norm
 
 
 class ClipByGlobalNormState(AbstractCountedState):
@@ -46,7 +46,7 @@ class ClipByGlobalNorm(AbstractStage[ClipByGlobalNormState]):
         self, grads: PyTree, state: ClipByGlobalNormState, params: PyTree, call: Call
     ) -> tuple[PyTree, ClipByGlobalNormState]:
         size = norm(grads)
-        clipped = clip_to(grads, size, at(self, state.count).max_norm)
+        clipped = clip_to(grads, size, resolve_schedules(self, state.count).max_norm)
         return call.emit(clipped, params), ClipByGlobalNormState(
             size.astype(jnp.float32), count=increment(state.count)
         )

@@ -3,9 +3,9 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import like, working_dtype
+from .._core.arrays import cast_like, working_dtype
 from .._core.call import Call
-from .._core.fields import NonNegative, at
+from .._core.fields import NonNegative, resolve_schedules
 from .._core.numerics import sqrt
 from .._core.optimizer import AbstractStage
 from .._core.random import KeyData, Seed, draw, key_data
@@ -29,7 +29,7 @@ def noisy(
 
     deviation = sqrt(eta / (scalar(state.count, params) + 1) ** gamma)
     noise, key = draw(normal, state.rng_key, params)
-    grads = each(lambda g, x: like(g + deviation * x, x), grads, noise)
+    grads = each(lambda g, x: cast_like(g + deviation * x, x), grads, noise)
     return grads, AddNoiseState(key, count=increment(state.count))
 
 
@@ -64,6 +64,6 @@ class AddNoise(AbstractStage[AddNoiseState]):
     def _apply(
         self, grads: PyTree, state: AddNoiseState, params: PyTree, call: Call
     ) -> tuple[PyTree, AddNoiseState]:
-        stage = at(self, state.count)
+        stage = resolve_schedules(self, state.count)
         grads, state = noisy(grads, state, params, stage.eta, stage.gamma)
         return call.emit(grads, params), state

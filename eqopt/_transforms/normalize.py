@@ -1,12 +1,12 @@
 from typing import ClassVar
 
-from .._core.arrays import like, widen
+from .._bases.transform import AbstractStateless
+from .._core.arrays import cast_like, widen
 from .._core.call import Call
+from .._core.norm import norm
 from .._core.numerics import divide
 from .._core.trees import each
 from .._typing import PyTree
-from ..tree._norm import norm
-from ._stateless import AbstractStateless
 
 
 class Normalize(AbstractStateless):
@@ -25,4 +25,4 @@ class Normalize(AbstractStateless):
 
     def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
         factor = divide(1, norm(grads))
-        return call.emit(each(lambda g: like(factor * g, widen(g)), grads), params)
+        return call.emit(each(lambda g: cast_like(factor * g, widen(g)), grads), params)

@@ -3,11 +3,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from .._core.arrays import like, widen
+from .._bases.transform import AbstractStateless
+from .._core.arrays import cast_like, widen
 from .._core.call import Call
 from .._core.trees import each, leaves
 from .._typing import PyTree
-from ._stateless import AbstractStateless
 
 
 class Project(AbstractStateless):
@@ -32,7 +32,7 @@ class Project(AbstractStateless):
 
     def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
         call.need_params(self)
-        moved = each(lambda u, w: like(widen(w) + u, widen(w)), grads, params)
+        moved = each(lambda u, w: cast_like(widen(w) + u, widen(w)), grads, params)
         projected = self.fn(moved) if jax.tree.leaves(moved) else moved
         got, want = (leaves(jax.tree.map(jnp.asarray, x)) for x in (projected, moved))
         if got.keys() != want.keys() or any(got[p].shape != want[p].shape for p in got):

@@ -4,9 +4,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.arrays import like, widen
+from .._core.arrays import cast_like, widen
 from .._core.call import Call
-from .._core.fields import Decay, Fraction, NonNegative, Size, at, is_zero
+from .._core.fields import (
+    Decay,
+    Fraction,
+    NonNegative,
+    Size,
+    is_zero,
+    resolve_schedules,
+)
 from .._core.objective import loss_value
 from .._core.optimizer import AbstractStage
 from .._core.scalars import scalar
@@ -109,13 +116,13 @@ class ReduceOnPlateau(AbstractStage[ReduceOnPlateauState]):
         value = scalar(loss_value(call, self), state.avg_value)
         seen = state.count % self.accumulation_size
         mean = (seen * state.avg_value + value) / (seen + 1)
-        judged = at(self, state.count)._judged(state, mean)
+        judged = resolve_schedules(self, state.count)._judged(state, mean)
         is_due = seen + 1 == self.accumulation_size
         state = each(
-            lambda new, old: like(jnp.where(is_due, new, old), old),
+            lambda new, old: cast_like(jnp.where(is_due, new, old), old),
             judged,
             dataclasses.replace(state, avg_value=mean),
         )
-        updates = each(lambda u: like(state.scale * u, widen(u)), grads)
+        updates = each(lambda u: cast_like(state.scale * u, widen(u)), grads)
         state = dataclasses.replace(state, count=increment(state.count))
         return call.emit(updates, params), state

@@ -5,9 +5,9 @@ from typing import ClassVar
 import equinox as eqx
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.call import Step
 from .._core.fields import Hyper, NonNegative
-from .._core.rule import AbstractScaling, Leaf
 from .._core.state import CountState
 
 

@@ -3,10 +3,10 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.fields import NonNegative
-from .._core.rule import AbstractScaling, Leaf
+from .._core.norm import norm
 from .._core.state import CountState
-from ..tree._norm import norm
 
 
 def trust_ratio(

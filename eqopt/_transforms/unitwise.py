@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.arrays import like, widen
+from .._bases.transform import AbstractStateless
+from .._core.arrays import cast_like, widen
 from .._core.call import Call
 from .._core.fields import NonNegative
 from .._core.layers import matrices, owners
 from .._core.numerics import abs2, sqrt
 from .._core.trees import leaves, quoted
 from .._typing import KeyPath, PyTree
-from ._stateless import AbstractStateless
 
 Axes = tuple[int, ...]
 
@@ -86,7 +86,7 @@ class AdaptiveGradClip(AbstractStateless):
         def clip(grad: Array, size: Array, weight_size: Array) -> Array:
             limit = self.clipping * jnp.maximum(weight_size, self.eps)
             factor = jnp.where(size < limit, 1, limit / jnp.maximum(size, 1e-6))
-            return like(factor * grad, widen(grad))
+            return cast_like(factor * grad, widen(grad))
 
         call.need_params(self)
         known, wide = owners(call.model), matrices(call.model)

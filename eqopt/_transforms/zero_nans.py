@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.rule import AbstractScaling, Leaf
+from .._bases.leaf import AbstractScaling, Leaf
 from .._core.state import SUMMARY, AbstractCountedState
 from .._typing import PyTree
 

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 
-from .._core.arrays import like
+from .._bases.wrapper import AbstractWrapper
+from .._core.arrays import cast_like
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part, is_frozen, journeys
 from .._core.trees import leaves, without
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part, is_frozen, journeys
 from .._typing import PyTree
 
 State = TypeVar("State")
@@ -28,7 +28,7 @@ class AbstractEvaluated(AbstractWrapper[State]):
         """The weights to evaluate, with holes where they are the model's."""
 
 
-def moving(
+def unfrozen(
     inner: AbstractOptimizer[Any], state: Any, params: PyTree, model: PyTree
 ) -> PyTree:
     """`params` without the leaves that `inner` freezes, which need no second copy."""
@@ -42,6 +42,8 @@ def restarted(
     """A fresh state that can take the place of `state`, also after a `migrate`."""
     fresh = leaves(optimizer._init(params, model, None))
     return jax.tree.map_with_path(
-        lambda path, x: like(fresh[path] if path in fresh else jnp.zeros_like(x), x),
+        lambda path, x: cast_like(
+            fresh[path] if path in fresh else jnp.zeros_like(x), x
+        ),
         state,
     )

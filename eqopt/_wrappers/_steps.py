@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from .._bases.wrapper import AbstractWrapper
 from .._combinators._streams import check_not_owners
 from .._combinators.chain import Chain
 from .._combinators.partition import Partition
@@ -10,7 +11,6 @@ from .._combinators.route import Route
 from .._core.bridge import FromOptax
 from .._core.call import Call, Want, no_direction
 from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.wrapper import AbstractWrapper
 from .._typing import PyTree
 from .apply_if_finite import ApplyIfFinite
 from .conditional import ConditionallyMask, ConditionallyTransform

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.arrays import like, placed
+from .._core.arrays import cast_like, placed
 from .._core.call import Call, Want, no_direction
 from .._core.trees import each
 from .._typing import PyTree
@@ -48,7 +48,9 @@ def when(
         results = each(idle, shapes, params)
         if otherwise is not None:
             passed = call.emit(otherwise, params)
-            results = each(lambda x, y: x if y is None else like(y, x), results, passed)
+            results = each(
+                lambda x, y: x if y is None else cast_like(y, x), results, passed
+            )
         return results, state
 
     return maybe_static_cond(pred, lambda _: taken(), lambda _: skipped(), None)

@@ -5,15 +5,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import Index
+from .._core.norm import all_finite
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
-from ..tree._norm import all_finite
 from ._when import when
 
 

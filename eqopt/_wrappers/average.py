@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.arrays import like, widen
+from .._bases.leaf import age
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call
-from .._core.fields import Decay, NonNegative, at
+from .._core.fields import Decay, NonNegative, resolve_schedules
 from .._core.numerics import debias
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
-from .._core.rule import age
 from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import leaves
+from .._core.walk import Part
 from .._typing import KeyPath, PyTree
-from ._evaluated import AbstractEvaluated, moving
+from ._evaluated import AbstractEvaluated, unfrozen
 
 
 class AverageState(AbstractCountedState):
@@ -39,14 +39,14 @@ class _AbstractAverage(AbstractEvaluated[AverageState]):
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> AverageState:
         inner_state = self.inner._init(params, model, key)
-        average = jax.tree.map(widen, moving(self.inner, inner_state, params, model))
+        average = jax.tree.map(widen, unfrozen(self.inner, inner_state, params, model))
         return AverageState(inner_state, average, count=zero_count())
 
     def _apply(
         self, grads: PyTree, state: AverageState, params: PyTree, call: Call
     ) -> tuple[PyTree, AverageState]:
         call.need_params(self)
-        rule, count = at(self, state.count), increment(state.count)
+        rule, count = resolve_schedules(self, state.count), increment(state.count)
         results, inner_state = self.inner._apply(grads, state.inner_state, params, call)
         moved, weights = leaves(results), leaves(call.weights_after(results, params))
 
@@ -55,7 +55,7 @@ class _AbstractAverage(AbstractEvaluated[AverageState]):
                 return average
             share = rule._share(scalar(age(state, path), average) + 1, count)
             gap = widen(weights[path]) - average
-            return like(average + scalar(share, average) * gap, average)
+            return cast_like(average + scalar(share, average) * gap, average)
 
         average = jax.tree.map_with_path(blend, state.average)
         return results, dataclasses.replace(

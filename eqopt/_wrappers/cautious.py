@@ -13,9 +13,9 @@ from .._core.bridge import as_optimizer
 from .._core.call import Call, Step
 from .._core.fields import is_zero
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.scalars import inner_product
 from .._core.trees import each
+from .._core.walk import Part
 from .._typing import PyTree
 from ._steps import AbstractStepWrapper
 

@@ -4,12 +4,12 @@ from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Int
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
 from ._when import as_predicate, when
 

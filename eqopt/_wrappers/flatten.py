@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import like, widen
+from .._bases.wrapper import AbstractWrapper
+from .._core.arrays import cast_like, widen
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.call import Call, Want, no_direction
 from .._core.masks import AbstractSelector, is_uniform
 from .._core.optimizer import AbstractOptimizer, within
-from .._core.plan import Part
 from .._core.trees import leaves, quoted
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
 from ..tree import tree_ravel
 
@@ -82,7 +82,7 @@ class Flatten(AbstractWrapper[State]):
         update, state = self.inner._apply(ravel(grads)[0], state, vector, inner_call)
         if update is None:
             return jax.tree.map(lambda _: None, params), state
-        return call.emit(unravel(like(update, vector)), params), state
+        return call.emit(unravel(cast_like(update, vector)), params), state
 
     def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
         return [Part(self.inner, state, params)]

@@ -11,12 +11,12 @@ from .._core.arrays import widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Step
 from .._core.fields import is_zero
+from .._core.layout import AbstractViewing, Layout, Views, layouts, of_kind, views_field
 from .._core.numerics import abs2, bounded, sqrt
 from .._core.optimizer import AbstractOptimizer, within
-from .._core.plan import Part
 from .._core.state import SUMMARY, AbstractState
 from .._core.trees import is_none
-from .._core.views import AbstractViewing, Layout, Views, layouts, of_kind, views_field
+from .._core.walk import Part
 from .._typing import KeyPath, PyTree
 from ._steps import AbstractStepWrapper
 

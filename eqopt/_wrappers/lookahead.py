@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .._core.arrays import like, widen
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call
-from .._core.fields import NonNegative, Size, at
+from .._core.fields import NonNegative, Size, resolve_schedules
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.trees import each, leaves, only
+from .._core.walk import Part
 from .._typing import PyTree
 from ..control import maybe_do
-from ._evaluated import AbstractEvaluated, moving, restarted
+from ._evaluated import AbstractEvaluated, restarted, unfrozen
 
 
 class LookaheadState(AbstractCountedState):
@@ -62,26 +62,26 @@ class Lookahead(AbstractEvaluated[LookaheadState]):
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> LookaheadState:
         fast_state = self.inner._init(params, model, key)
-        slow = jax.tree.map(widen, moving(self.inner, fast_state, params, model))
+        slow = jax.tree.map(widen, unfrozen(self.inner, fast_state, params, model))
         return LookaheadState(fast_state, zero_count(), slow, count=zero_count())
 
     def _apply(
         self, grads: PyTree, state: LookaheadState, params: PyTree, call: Call
     ) -> tuple[PyTree, LookaheadState]:
         call.need_params(self)
-        share = at(self, state.count).slow_step_size
+        share = resolve_schedules(self, state.count).slow_step_size
 
         def sync(carry: tuple[PyTree, PyTree, Any]) -> tuple[PyTree, PyTree, Any]:
             results, slow, fast_state = carry
             met = each(
-                lambda s, w: like(s + share * (widen(w) - s), s),
+                lambda s, w: cast_like(s + share * (widen(w) - s), s),
                 only(slow, leaves(results)),
                 call.weights_after(results, params),
             )
             if self.reset_state:
-                weights = eqx.combine(each(like, met, params), params)
+                weights = eqx.combine(each(cast_like, met, params), params)
                 fast_state = restarted(self.inner, fast_state, weights, call.model)
-            results = each(like, call.emit_weights(met, params), results)
+            results = each(cast_like, call.emit_weights(met, params), results)
             return results, eqx.combine(met, slow), fast_state
 
         results, fast_state = self.inner._apply(grads, state.fast_state, params, call)

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.arrays import like, widen
+from .._bases.wrapper import AbstractWrapper
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import POSITIVE, Number, Range, Size
+from .._core.norm import all_finite
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
-from ..tree._norm import all_finite
 from ._when import when
 
 # Higher, and dividing by the scale is multiplying by a subnormal, which may be zero.
@@ -109,7 +109,7 @@ class LossScale(AbstractWrapper[LossScaleState]):
         raised = jnp.where(grows, jnp.minimum(scale * self.factor, _MAX_SCALE), scale)
         lowered = jnp.maximum(scale / self.factor, self.min_scale)
         return results, LossScaleState(
-            like(jnp.where(finite, raised, lowered), scale),
+            cast_like(jnp.where(finite, raised, lowered), scale),
             jnp.where(grows, 0, good_steps),
             jnp.where(finite, 0, increment(state.notfinite_count)),
             jnp.where(finite, state.total_skipped, increment(state.total_skipped)),

@@ -4,14 +4,14 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import as_optimizer
 from .._core.call import Call, merge
 from .._core.masks import AbstractSelector, as_mask, chosen
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState
 from .._core.trees import only, without
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
 
 

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .._core.arrays import like, widen, working_dtype, zeros_like
+from .._bases.wrapper import AbstractWrapper
+from .._core.arrays import cast_like, widen, working_dtype, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import POSITIVE, Schedule
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.trees import dotted, each, is_none
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
+from .._precision.codec import Stored, is_compressed, load, store
+from .._precision.rounding import fold
 from .._typing import KeyPath, PyTree
-from ._codec import Stored, is_compressed, load, store
-from ._rounding import fold
 from ._when import as_predicate, when
 
 
@@ -94,7 +94,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         should_skip, log = self.should_skip_update_fn(
             grads, state.gradient_step, params if call.has_params else None
         )
-        log = jax.tree.map(like, log, state.skip_state)
+        log = jax.tree.map(cast_like, log, state.skip_state)
         state = dataclasses.replace(state, skip_state=log)
         return when(
             jnp.logical_not(as_predicate(should_skip, "should_skip_update_fn")),
@@ -119,7 +119,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             share = 1 / (n + 1).astype(acc.real.dtype)
             new = acc + (grad - acc) * share if self.use_grad_mean else acc + grad
             # Selecting, not scaling by zero, so that a NaN does not outlive its window.
-            new = like(jnp.where(n == 0, grad, new), acc)
+            new = cast_like(jnp.where(n == 0, grad, new), acc)
             if not is_compressed(old):
                 return new
             return store(new, old, fold(state.gradient_step, n, dotted(path)))

@@ -8,22 +8,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from .._bases.wrapper import check_single_stream
 from .._combinators.chain import Chain
-from .._core.arrays import like, widen
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Want, split_key, written
 from .._core.fields import Size
 from .._core.objective import objective
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.state import AbstractState, zero_count
 from .._core.trees import each, leaves, only
-from .._core.wrapper import check_single_stream
+from .._core.walk import Part
 from .._transforms.normalize import Normalize
 from .._transforms.scale import ScaleByLearningRate
 from .._typing import PyTree
 from ..control import maybe_static_cond
-from ._evaluated import AbstractEvaluated, moving, restarted
+from ._evaluated import AbstractEvaluated, restarted, unfrozen
 
 
 class SAMState(AbstractState):
@@ -93,7 +93,7 @@ class SAM(AbstractEvaluated[SAMState]):
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> SAMState:
         inner_key, adv_key = split_key(key, 2)
         opt_state = self.inner._init(params, model, inner_key)
-        free = moving(self.inner, opt_state, params, model)
+        free = unfrozen(self.inner, opt_state, params, model)
         adv_state = self.adv_optimizer._init(free, model, adv_key)
         cache = None if self.opaque_mode else jax.tree.map(widen, free)
         return SAMState(zero_count(), opt_state, adv_state, cache)
@@ -102,7 +102,7 @@ class SAM(AbstractEvaluated[SAMState]):
         self, grads: PyTree, state: SAMState, params: PyTree, call: Call
     ) -> tuple[PyTree, SAMState]:
         call.need_params(self)
-        free = moving(self.inner, state.opt_state, params, call.model)
+        free = unfrozen(self.inner, state.opt_state, params, call.model)
         mode = self._opaque if self.opaque_mode else self._transparent
         return mode(grads, state, params, free, call)
 
@@ -130,14 +130,14 @@ class SAM(AbstractEvaluated[SAMState]):
         def climb(_: None) -> tuple[PyTree, SAMState]:
             weights, adv_state = self._climbed(grads, state.adv_state, free, call)
             cache = each(
-                lambda w, c: like(jnp.where(n == 0, w, c), c), here, state.cache
+                lambda w, c: cast_like(jnp.where(n == 0, w, c), c), here, state.cache
             )
             cache = eqx.combine(cache, state.cache)
             new = SAMState(n + 1, state.opt_state, adv_state, cache)
             return call.emit_weights(weights, params), new
 
         def descend(_: None) -> tuple[PyTree, SAMState]:
-            start = each(lambda w, c: like(c, w), here, state.cache)
+            start = each(lambda w, c: cast_like(c, w), here, state.cache)
             start = eqx.combine(start, params) if self.sync_period > 1 else params
             weights, opt_state = self.inner._apply(
                 grads, state.opt_state, start, call.wanting(Want.WEIGHTS)
@@ -180,7 +180,7 @@ class SAM(AbstractEvaluated[SAMState]):
         return each(lambda c, w: jnp.where(is_away, c, w), state.cache, params)
 
     def _parts(self, state: SAMState, params: PyTree, model: PyTree) -> Sequence[Part]:
-        free = moving(self.inner, state.opt_state, params, model)
+        free = unfrozen(self.inner, state.opt_state, params, model)
         return [
             Part(self.adv_optimizer, state.adv_state, free, "ascent"),
             Part(self.inner, state.opt_state, params),

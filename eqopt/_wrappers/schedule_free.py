@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import like, widen
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Step
-from .._core.fields import NonNegative, Positive, at
+from .._core.fields import NonNegative, Positive, resolve_schedules
 from .._core.numerics import divide
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.scalars import scalar
 from .._core.state import SUMMARY, AbstractCountedState, increment, zero_count
 from .._core.trees import each, unzip
+from .._core.walk import Part
 from .._typing import PyTree
-from ._evaluated import AbstractEvaluated, moving
+from ._evaluated import AbstractEvaluated, unfrozen
 from ._steps import AbstractStepWrapper
 
 
@@ -82,8 +82,8 @@ class ScheduleFree(
         self, params: PyTree, model: PyTree, key: Array | None
     ) -> ScheduleFreeState:
         inner_state = self.inner._init(params, model, key)
-        z = jax.tree.map(widen, moving(self.inner, inner_state, params, model))
-        b1 = scalar(at(self, zero_count()).b1, z)
+        z = jax.tree.map(widen, unfrozen(self.inner, inner_state, params, model))
+        b1 = scalar(resolve_schedules(self, zero_count()).b1, z)
         weight_sum, max_lr = (each(lambda w: scalar(0, w), z) for _ in range(2))
         return ScheduleFreeState(
             b1, weight_sum, max_lr, inner_state, z, count=zero_count()
@@ -93,19 +93,19 @@ class ScheduleFree(
         self, grads: PyTree, state: ScheduleFreeState, params: PyTree, call: Call
     ) -> tuple[PyTree, ScheduleFreeState]:
         call.need_params(self)
-        rule = at(self, state.count)
+        rule = resolve_schedules(self, state.count)
         steps, inner_state = self._steps(
             grads, state.base_optimizer_state, params, call
         )
 
         def advance(y: Array, step: Step, z: Array, total: Array, top: Array) -> Any:
-            top = like(jnp.maximum(top, jnp.max(step.learning_rate)), top)
-            weight = like(top**rule.weight_lr_power, total)
+            top = cast_like(jnp.maximum(top, jnp.max(step.learning_rate)), top)
+            weight = cast_like(top**rule.weight_lr_power, total)
             kept = 1 - divide(weight, total + weight)
-            pull = like(1 - kept * (rule.b1 / state.b1), total)
-            d = like(step.update(y), z)
-            update = pull * (z - widen(y)) + like(1 - rule.b1 * kept, total) * d
-            return update, like(z + d, z), total + weight, top
+            pull = cast_like(1 - kept * (rule.b1 / state.b1), total)
+            d = cast_like(step.update(y), z)
+            update = pull * (z - widen(y)) + cast_like(1 - rule.b1 * kept, total) * d
+            return update, cast_like(z + d, z), total + weight, top
 
         stepped = each(lambda w, step: None if step is None else w, params, steps)
         old = state.z, state.weight_sum, state.max_lr

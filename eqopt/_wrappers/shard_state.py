@@ -7,12 +7,12 @@ import jax.core
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.call import Call, Want, no_direction
 from .._core.optimizer import AbstractOptimizer
-from .._core.plan import Part
 from .._core.trees import each
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
 
 State = TypeVar("State")

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
+from .._core.norm import all_finite, norm
 from .._core.state import zero_count
 from .._core.trees import trainable
 from .._typing import PyTree, checked
-from ..tree._norm import all_finite, norm
 
 
 @runtime_checkable

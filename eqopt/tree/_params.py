@@ -8,8 +8,8 @@ import equinox as eqx
 import jax
 import optax
 
+from .._precision.quantized import Quantized
 from .._typing import PyTree, checked
-from ._quantized import Quantized
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import TypeCheckError
 
 import eqopt
-from eqopt._wrappers._codec import compress, is_compressed, is_quantized, load, store
+from eqopt._precision.codec import compress, is_compressed, is_quantized, load, store
 
 from ..helpers import assert_close, problem, run
 

@@ -7,12 +7,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.numerics import ema
-from .._core.state import SUMMARY
-from .._core.views import Layout
-from .._typing import PyTree
-from ._linalg import adjoint, adjoint_times, normalized, times_adjoint
-from ._matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
+from ..._bases.matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
+from ..._core.layout import Layout
+from ..._core.numerics import ema
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
+from ._linalg import adjoint, adjoint_times, times_adjoint, unit_peak
 
 Sides: TypeAlias = tuple[Array | None, ...]
 """Something square for the rows and for the columns; `None` for too long a side."""
@@ -57,7 +57,7 @@ def _eigenvectors(factor: Array) -> Array:
     the vectors, and with them the whole run. A second decomposition picks them instead:
     that of a fixed diagonal matrix, projected on the null space.
     """
-    values, vectors = jnp.linalg.eigh(normalized(factor))
+    values, vectors = jnp.linalg.eigh(unit_peak(factor))
     values, vectors = values[::-1], vectors[:, ::-1]
     is_null = values <= 16 * jnp.finfo(values.dtype).eps * values[0]
     ramp = jnp.linspace(1, 2, len(values), dtype=values.dtype)

@@ -4,12 +4,12 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import like, widen
+from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import each
 from .._typing import PyTree
-from ._writes import AbstractCarefulWrite, AbstractWriteState
+from .writes import AbstractCarefulWrite, AbstractWriteState
 
 
 class MasterWeightsState(AbstractWriteState):
@@ -56,5 +56,5 @@ class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
         state: MasterWeightsState,
         inner_state: Any,
     ) -> tuple[PyTree, MasterWeightsState]:
-        master = eqx.combine(each(like, values, state.master), state.master)
+        master = eqx.combine(each(cast_like, values, state.master), state.master)
         return values, MasterWeightsState(master, inner_state)

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jaxtyping import Array
 
-from .._core.arrays import like, widen, zeros_like
+from .._core.arrays import cast_like, widen, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import each, is_none, unzip
 from .._typing import PyTree
-from ._rounding import round_nearest
-from ._writes import AbstractCarefulWrite, AbstractWriteState
+from .rounding import round_nearest
+from .writes import AbstractCarefulWrite, AbstractWriteState
 
 
 class KahanState(AbstractWriteState):
@@ -31,7 +31,7 @@ def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
     # Rounding the rest may make a tie. Settle it now, so that a step of zero does not.
     x = rounded + round_nearest(x - rounded, jnp.bfloat16)
     rounded = round_nearest(x, weight.dtype)
-    return rounded, like(x - rounded, lost)
+    return rounded, cast_like(x - rounded, lost)
 
 
 def _split_in_turn(values: PyTree, weights: PyTree, compensation: PyTree) -> PyTree:

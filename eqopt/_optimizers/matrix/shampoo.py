@@ -9,23 +9,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative, Positive, Size
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import SUMMARY
-from .._core.views import Layout, Views, views_field
-from .._typing import PyTree
-from ._eigenbasis import accumulated
-from ._formulas import normalized
-from ._linalg import adjoint, frobenius
-from ._matrix import (
+from ..._bases.matrix import (
     AbstractMatrixRule,
     AbstractMatrixState,
     Matrix,
     fallback_field,
     refreshed,
 )
+from ..._core.fields import Decay, NonNegative, Positive, Size
+from ..._core.layout import Layout, Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, debias, ema
+from ..._core.optimizer import AbstractOptimizer
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
+from .._formulas import divide_by_root
+from ._eigenbasis import accumulated
+from ._linalg import adjoint, frobenius
 
 
 class ShampooState(AbstractMatrixState):
@@ -126,7 +126,7 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     ) -> tuple[tuple[Array, ...], ShampooState]:
         mu, nu = ema(state.mu, grad, self.b1), ema(state.nu, abs2(grad), self.b2)
         mean = debias(mu, self.b1, t)
-        adam = normalized(mean, debias(nu, self.b2, t), self.eps)
+        adam = divide_by_root(mean, debias(nu, self.b2, t), self.eps)
         return (grad, mean, adam), dataclasses.replace(state, mu=mu, nu=nu)
 
     def _direction(

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 
-from .optimizer import AbstractOptimizer, AbstractSingleStream
+from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
 
 State = TypeVar("State")
 

@@ -9,21 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.fields import Decay, Fraction, NonNegative, Positive, Size
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, divide, ema, sqrt
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import SUMMARY
-from .._core.views import Layout, Views, views_field
-from .._typing import PyTree
-from ._linalg import adjoint, frobenius, peak, times_adjoint
-from ._matrix import (
+from ..._bases.matrix import (
     AbstractMatrixRule,
     AbstractMatrixState,
     Matrix,
     fallback_field,
     refreshed,
 )
+from ..._core.fields import Decay, Fraction, NonNegative, Positive, Size
+from ..._core.layout import Layout, Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, debias, divide, ema, sqrt
+from ..._core.optimizer import AbstractOptimizer
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
+from ._linalg import adjoint, frobenius, peak, times_adjoint
 
 
 class KronState(AbstractMatrixState):
@@ -53,7 +53,7 @@ def _whitened(left: Array, x: Array, right: Array) -> Array:
     return x * abs2(right)
 
 
-def _over(left: Array, x: Array, right: Array) -> Array:
+def _solved(left: Array, x: Array, right: Array) -> Array:
     """`inv(left).T @ x @ inv(right)`."""
     solve = lax.linalg.triangular_solve
     x = solve(right, x) if right.ndim == 2 else x / right
@@ -138,7 +138,7 @@ class Kron(AbstractMatrixRule[KronState]):
         left, right = factors
         noise = jax.random.normal(key, mean.shape, mean.dtype)
         a = _times(left, mean + 2**-11.5 * jnp.abs(mean).mean() * noise, right)
-        b = _over(left, noise, right)
+        b = _solved(left, noise, right)
         scale = 1 / peak(a, b)  # which cancels, and keeps their squares in range
         a, b = a * scale, b * scale
         left = _fitted(left, a, b, self.precond_lr)

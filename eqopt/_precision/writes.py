@@ -8,12 +8,12 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.arrays import widen
 from .._core.call import Call, Want, no_direction
-from .._core.plan import Part
 from .._core.state import AbstractState
 from .._core.trees import leaves, only
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import PyTree
 
 

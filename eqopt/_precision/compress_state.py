@@ -11,20 +11,20 @@ import optax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Int, UInt32
 
+from .._bases.wrapper import AbstractWrapper
 from .._core.arrays import working_dtype
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import Size
 from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.plan import Part
 from .._core.state import AbstractState, increment, zero_count
 from .._core.trees import ancestor, dotted, leaves, nodes
-from .._core.wrapper import AbstractWrapper
+from .._core.walk import Part
 from .._typing import KeyPath, PyTree
+from .._wrappers.multi_steps import MultiStepsState
 from ..tree._params import map_param_trees
-from ._codec import Stored, compress, is_compressed, is_quantized, load, store
-from ._rounding import fold, key_data
-from .multi_steps import MultiStepsState
+from .codec import Stored, compress, is_compressed, is_quantized, load, store
+from .rounding import fold, salt_words
 
 # States that start at zero but then hold the weights, to subtract or to restore them.
 _EXACT = optax.ScaleByLBFGSState | optax.contrib.SAMState
@@ -114,7 +114,7 @@ class CompressState(AbstractWrapper[CompressedState]):
     ) -> CompressedState:
         inner_state = self._pushed(None)._init(params, model, key)
         inner_state = self._compress_accumulators(inner_state)
-        return CompressedState(zero_count(), key_data(key, self.seed), inner_state)
+        return CompressedState(zero_count(), salt_words(key, self.seed), inner_state)
 
     def _apply(
         self, grads: PyTree, state: CompressedState, params: PyTree, call: Call

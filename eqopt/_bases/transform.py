@@ -5,7 +5,7 @@ import abc
 from jaxtyping import Array
 
 from .._core.call import Call
-from .._core.fields import at
+from .._core.fields import resolve_schedules
 from .._core.optimizer import AbstractStage
 from .._core.state import CountState, increment, zero_count
 from .._typing import PyTree
@@ -22,5 +22,5 @@ class AbstractStateless(AbstractStage[CountState]):
     def _apply(
         self, grads: PyTree, state: CountState, params: PyTree, call: Call
     ) -> tuple[PyTree, CountState]:
-        results = at(self, state.count)._transform(grads, params, call)
+        results = resolve_schedules(self, state.count)._transform(grads, params, call)
         return results, CountState(count=increment(state.count))

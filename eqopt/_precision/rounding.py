@@ -19,7 +19,7 @@ def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return x ^ (x >> 16)
 
 
-def key_data(key: Array | None, seed: int) -> UInt32[Array, "2"]:
+def salt_words(key: Array | None, seed: int) -> UInt32[Array, "2"]:
     """What a state keeps of `init`'s `key`, or without one of its own `seed`."""
     if key is None:
         return jnp.asarray(np.array(divmod(seed % 2**64, 2**32), np.uint32))

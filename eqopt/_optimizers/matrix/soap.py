@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative, Size
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, divide, ema, sqrt
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import SUMMARY
-from .._core.views import Views, views_field
-from .._typing import PyTree
+from ..._bases.matrix import Matrix, fallback_field, refreshed
+from ..._core.fields import Decay, NonNegative, Size
+from ..._core.layout import Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, debias, divide, ema, sqrt
+from ..._core.optimizer import AbstractOptimizer
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -21,8 +22,7 @@ from ._eigenbasis import (
     rotated,
     unrotated,
 )
-from ._linalg import normalized
-from ._matrix import Matrix, fallback_field, refreshed
+from ._linalg import unit_peak
 
 
 class SOAPState(AbstractEigenState):
@@ -36,7 +36,7 @@ def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
     new = list(bases)
     for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
         if factor is not None and basis is not None:
-            image = normalized(factor) @ lax.stop_gradient(basis)
+            image = unit_peak(factor) @ lax.stop_gradient(basis)
             order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
             new[axis] = jnp.linalg.qr(image[:, order]).Q
             nu = jnp.take(nu, order, axis)

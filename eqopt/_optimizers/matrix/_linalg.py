@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.numerics import abs2, sqrt
+from ..._core.numerics import abs2, sqrt
 
 
 def adjoint(x: Array) -> Array:
@@ -44,7 +44,7 @@ def frobenius(x: Array) -> Array:
     return scale * sqrt(abs2(x * (1 / scale)).sum())
 
 
-def normalized(x: Array) -> Array:
+def unit_peak(x: Array) -> Array:
     """`x` scaled to a peak of 1, for a decomposition that is not differentiated.
 
     Its derivative is infinite at the equal eigenvalues that every run begins with.

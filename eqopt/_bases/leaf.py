@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._core.arrays import cast_like, place_with, widen, working_dtype
+from .._core.call import Call, Step
+from .._core.fields import resolve_schedules
+from .._core.numerics import bounded
+from .._core.optimizer import AbstractStage
+from .._core.state import AbstractCountedState, increment, zero_count
+from .._core.tail import Tail
+from .._core.trees import dotted, is_none
 from .._typing import KeyPath, PyTree
 from ..control import in_jit
-from .arrays import follow, like, widen, working_dtype
-from .call import Call, Step
-from .fields import at
-from .numerics import bounded
-from .optimizer import AbstractStage
-from .state import AbstractCountedState, increment, zero_count
-from .tail import Tail
-from .trees import dotted, is_none
 
 Counted = TypeVar("Counted", bound=AbstractCountedState)
 
@@ -99,11 +99,11 @@ class AbstractLeafwise(AbstractStage[Counted]):
         """
 
     def _init_leaves(self, params: PyTree) -> Counted:
-        rule = at(self, zero_count())
+        rule = resolve_schedules(self, zero_count())
 
         def init(weight: Array) -> Counted:
             weight = widen(weight)
-            return jax.tree.map(lambda x: follow(x, weight), rule.init_leaf(weight))
+            return jax.tree.map(lambda x: place_with(x, weight), rule.init_leaf(weight))
 
         weights, structure = jax.tree.flatten(params, is_leaf=is_none)
         # While tracing, this traces `init` once for each shape and not for each leaf.
@@ -146,7 +146,7 @@ class AbstractLeafwise(AbstractStage[Counted]):
             if tail is not None and not isinstance(result, Step):
                 result = Step(result, tail.learning_rate, decay)
             new = dataclasses.replace(new, count=None)
-            return call.finish(result, weight), jax.tree.map(like, new, old)
+            return call.finish(result, weight), jax.tree.map(cast_like, new, old)
 
         pairs, structure = jax.tree.flatten_with_path(grads, is_leaf=is_none)
         weights, states = structure.flatten_up_to(params), scatter(state, structure)
@@ -173,7 +173,9 @@ class AbstractScaling(AbstractLeafwise[Counted]):
     def _apply(
         self, grads: PyTree, state: Counted, params: PyTree, call: Call
     ) -> tuple[PyTree, Counted]:
-        return at(self, state.count)._apply_leaves(grads, state, params, call, None)
+        return resolve_schedules(self, state.count)._apply_leaves(
+            grads, state, params, call, None
+        )
 
 
 class AbstractRule(AbstractLeafwise[Counted]):
@@ -226,6 +228,6 @@ class AbstractRule(AbstractLeafwise[Counted]):
     def _apply(
         self, grads: PyTree, state: Counted, params: PyTree, call: Call
     ) -> tuple[PyTree, Counted]:
-        rule = at(self, state.count)
+        rule = resolve_schedules(self, state.count)
         tail = Tail.during(call, rule, params)
         return rule._apply_leaves(grads, state, params, call, tail)

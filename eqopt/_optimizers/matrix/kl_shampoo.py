@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative, Positive, Size
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, divide, ema, sqrt
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import SUMMARY
-from .._core.views import Views, views_field
-from .._typing import PyTree
+from ..._bases.matrix import Matrix, fallback_field, refreshed
+from ..._core.fields import Decay, NonNegative, Positive, Size
+from ..._core.layout import Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, divide, ema, sqrt
+from ..._core.optimizer import AbstractOptimizer
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -23,8 +24,7 @@ from ._eigenbasis import (
     rotated,
     unrotated,
 )
-from ._linalg import normalized
-from ._matrix import Matrix, fallback_field, refreshed
+from ._linalg import unit_peak
 
 
 class AbstractKLState(AbstractEigenState):
@@ -47,7 +47,7 @@ State = TypeVar("State", bound=AbstractKLState)
 def _power_step(factor: Array | None, basis: Array | None) -> Array | None:
     if factor is None or basis is None:
         return None
-    return jnp.linalg.qr(normalized(factor) @ lax.stop_gradient(basis)).Q
+    return jnp.linalg.qr(unit_peak(factor) @ lax.stop_gradient(basis)).Q
 
 
 class AbstractKL(AbstractEigenRule[State]):

@@ -12,22 +12,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._core.arrays import like, working_dtype, zeros_like
+from .._core.arrays import cast_like, working_dtype, zeros_like
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Step, merge, split_key
-from .._core.fields import at
+from .._core.fields import resolve_schedules
+from .._core.layout import AbstractViewing, Layout, layouts, of_kind
 from .._core.numerics import bounded
 from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.plan import Part
-from .._core.rule import age, gather, scatter
 from .._core.state import SHARED, AbstractCountedState, increment, zero_count
 from .._core.tail import Tail
 from .._core.trees import is_none, leaves, only, without
-from .._core.views import AbstractViewing, Layout, layouts, of_kind
-from .._core.wrapper import check_single_stream
+from .._core.walk import Part
+from .._optimizers.adam import AdamW
 from .._typing import KeyPath, PyTree
-from ._devices import automatically, is_even, mesh_of, neutral, spread, stacked
-from .adam import AdamW
+from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
+from .leaf import age, gather, scatter
+from .wrapper import check_single_stream
 
 _STACK = "matrices"
 
@@ -79,7 +79,9 @@ def refreshed(is_due: Bool[Array, ""], compute: Callable[[], Tree], old: Tree) -
         new = compute()
         finite = [jnp.isfinite(x).all() for x in jax.tree.leaves(new)]
         is_good = is_due & jnp.array(finite).all()
-        return jax.tree.map(lambda x, y: jnp.where(is_good, like(x, y), y), new, old)
+        return jax.tree.map(
+            lambda x, y: jnp.where(is_good, cast_like(x, y), y), new, old
+        )
 
     return lax.cond(lax.psum(is_due.astype(int), _STACK) > 0, attempt, lambda: old)
 
@@ -199,7 +201,7 @@ class Matrices(AbstractStage[Any]):
     _descends: ClassVar[bool | None] = True
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
-        rule = at(self.rule, zero_count())
+        rule = resolve_schedules(self.rule, zero_count())
         Tail.of(rule, params, model)  # a mask that does not fit fails now
         views = rule._views(params, model)
         pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_none)
@@ -220,7 +222,7 @@ class Matrices(AbstractStage[Any]):
     def _apply(
         self, grads: PyTree, state: Any, params: PyTree, call: Call
     ) -> tuple[PyTree, Any]:
-        rule = at(self.rule, state.count)
+        rule = resolve_schedules(self.rule, state.count)
         tail = Tail.during(call, rule, params)
         views, weights = rule._views(params, call.model), leaves(params)
         pairs, structure = jax.tree.flatten_with_path(grads, is_leaf=is_none)
@@ -301,7 +303,7 @@ def _average(
     # A cube's range leaves room to add up the squares of a whole matrix.
     grad = bounded(grad, power=3) if rule._bounds_gradients else grad
     result, new = rule._average(grad, old, t.astype(grad.real.dtype), layout)
-    return result, jax.tree.map(like, new, old)
+    return result, jax.tree.map(cast_like, new, old)
 
 
 def _group(path: KeyPath, layout: Layout, work: _Work) -> Any:
@@ -342,5 +344,5 @@ def _solve(
 
     olds = [(work.inputs[0], work.summaries) for work in works]
     return jax.tree.map(
-        like, automatically(run, olds, mesh)((arrays, key), works), olds
+        cast_like, automatically(run, olds, mesh)((arrays, key), works), olds
     )

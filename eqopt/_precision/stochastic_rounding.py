@@ -10,8 +10,8 @@ from .._core.optimizer import AbstractOptimizer
 from .._core.state import increment, zero_count
 from .._core.trees import dotted, leaves
 from .._typing import KeyPath, PyTree
-from ._rounding import fold, key_data, round_randomly
-from ._writes import AbstractCarefulWrite, AbstractWriteState
+from .rounding import fold, round_randomly, salt_words
+from .writes import AbstractCarefulWrite, AbstractWriteState
 
 
 class StochasticRoundingState(AbstractWriteState):
@@ -53,7 +53,7 @@ class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
     def _start(
         self, weights: PyTree, key: Array | None, inner_state: Any
     ) -> StochasticRoundingState:
-        key = key_data(key, self.seed)
+        key = salt_words(key, self.seed)
         return StochasticRoundingState(zero_count(), key, inner_state)
 
     def _read(self, weights: PyTree, state: StochasticRoundingState) -> PyTree:

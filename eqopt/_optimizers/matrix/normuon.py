@@ -6,15 +6,15 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, divide, ema, sqrt
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import SUMMARY
-from .._core.views import Views, views_field
-from .._typing import PyTree
+from ..._bases.matrix import AbstractMatrixState, Matrix, fallback_field
+from ..._core.fields import Decay, NonNegative
+from ..._core.layout import Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, divide, ema, sqrt
+from ..._core.optimizer import AbstractOptimizer
+from ..._core.state import SUMMARY
+from ..._typing import PyTree
 from ._linalg import frobenius
-from ._matrix import AbstractMatrixState, Matrix, fallback_field
 from .muon import AbstractMuon, ShapeScale, orthogonalize_field
 
 

@@ -10,9 +10,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, UInt32
 
-from .._core.arrays import like, placed
-from ..tree._quantized import Quantized
-from ._rounding import (
+from .._core.arrays import cast_like, placed
+from .quantized import Quantized
+from .rounding import (
     as_bfloat16,
     as_bits,
     from_bits,
@@ -59,7 +59,7 @@ def store(x: Array, old: Stored, salt: UInt32[Array, ""]) -> Stored:
         return jax.tree.map(placed, new, old)
     if is_compressed(old):
         x = round_randomly(x.astype(jnp.float32), old.dtype, salt)
-    return like(x, old)
+    return cast_like(x, old)
 
 
 def _peaks(x: Array, axis: int, size: int) -> Array:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact
 
-from .._core.arrays import widen
-from .._core.fields import AbstractChecked, Size
-from .._core.numerics import divide
-from .._typing import checked
+from ..._core.arrays import widen
+from ..._core.fields import AbstractChecked, Size
+from ..._core.numerics import divide
+from ..._typing import checked
 from ._linalg import adjoint, adjoint_times, frobenius, times, times_adjoint
 
 _Matrices: TypeAlias = Inexact[Array, "*batch rows columns"]

@@ -7,18 +7,18 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import ema
-from .._core.optimizer import AbstractOptimizer
-from .._core.views import Layout, Views, views_field
-from ._matrix import (
+from ..._bases.matrix import (
     AbstractMatrixRule,
     AbstractMatrixState,
     Matrix,
     State,
     fallback_field,
 )
+from ..._core.fields import Decay, NonNegative
+from ..._core.layout import Layout, Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import ema
+from ..._core.optimizer import AbstractOptimizer
 from .orthogonalize import NewtonSchulz
 
 ShapeScale: TypeAlias = Literal["original", "match_adamw", "spectral"]

@@ -7,12 +7,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, ema, sqrt
-from .._core.optimizer import AbstractOptimizer
-from .._core.views import Layout, Views, views_field
-from ._matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, fallback_field
+from ..._bases.matrix import (
+    AbstractMatrixRule,
+    AbstractMatrixState,
+    Matrix,
+    fallback_field,
+)
+from ..._core.fields import Decay, NonNegative
+from ..._core.layout import Layout, Views, views_field
+from ..._core.masks import Mask, mask_field
+from ..._core.numerics import abs2, ema, sqrt
+from ..._core.optimizer import AbstractOptimizer
 from .muon import orthogonalize_field
 
 _AUTO = {"matrix": "spectral", "embedding": "embedding", "vector": "rms"}

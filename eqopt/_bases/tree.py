@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import like, widen, working_dtype, zeros_like
+from .._core.arrays import cast_like, widen, working_dtype, zeros_like
 from .._core.call import Call
-from .._core.fields import at
+from .._core.fields import resolve_schedules
 from .._core.masks import Paths
 from .._core.numerics import bounded
 from .._core.objective import loss_value, objective
 from .._core.optimizer import AbstractStage
-from .._core.rule import Counted, age
 from .._core.scalars import scalar
 from .._core.state import AbstractCountedState, increment, zero_count
 from .._core.tail import Tail, decaying
 from .._core.trees import each, leaves, only
 from .._typing import KeyPath, PyTree
+from .leaf import Counted, age
 
 NEGLIGIBLE = 2.0**-52
 """A squared norm up to this gives no step, where a step would divide by it."""
@@ -33,7 +33,7 @@ def real_zeros_like(weight: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class Context:
     """What a whole-tree rule may know about the step that it is working on.
 
     Its trees have holes where the gradients do.
@@ -106,7 +106,7 @@ class AbstractGlobal(AbstractStage[Counted]):
 
     @abc.abstractmethod
     def _advance(
-        self, grads: PyTree, state: Counted, view: View
+        self, grads: PyTree, state: Counted, view: Context
     ) -> tuple[PyTree, Counted]:
         """A `Step` for each gradient, and the next state. Its holes stay as they were.
 
@@ -115,7 +115,9 @@ class AbstractGlobal(AbstractStage[Counted]):
 
     def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Counted:
         decaying(self, params, model)  # a mask that does not fit fails now
-        state = at(self, zero_count())._start(jax.tree.map(widen, params), key)
+        state = resolve_schedules(self, zero_count())._start(
+            jax.tree.map(widen, params), key
+        )
         return dataclasses.replace(state, count=zero_count())
 
     def _apply(
@@ -125,10 +127,10 @@ class AbstractGlobal(AbstractStage[Counted]):
             grad = jnp.asarray(grad, working_dtype(weight))
             return bounded(grad) if self.bounds_gradients else grad
 
-        rule = at(self, state.count)
+        rule = resolve_schedules(self, state.count)
         if paths := decaying(rule, params, call.model):
             call.need_params(self)
-        view = View(rule, call, params, state, frozenset(leaves(grads)), paths)
+        view = Context(rule, call, params, state, frozenset(leaves(grads)), paths)
         steps, new = rule._advance(each(prepare, grads, params), state, view)
         new = dataclasses.replace(new, count=increment(state.count))
-        return call.emit(steps, params), eqx.combine(each(like, new, state), state)
+        return call.emit(steps, params), eqx.combine(each(cast_like, new, state), state)
