@@ -25,8 +25,8 @@ from ._starts import with_starts
 _Tree = TypeVar("_Tree")
 
 _VERSION = 1
-# What safetensors reads into NumPy. Any other dtype is stored as its bytes.
-_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
+# What every safetensors reads into NumPy. Any other dtype is stored as bytes.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
 
@@ -97,6 +97,13 @@ def _is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _key_impl(key: Any) -> Any:
+    """`jax.random.key_impl`, also of an abstract key."""
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), key)
+    return found[0]
+
+
 def _encode(name: str, x: Any) -> np.ndarray:
     if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise TypeError(
@@ -116,9 +123,9 @@ def _encode(name: str, x: Any) -> np.ndarray:
 
 def _decode(data: np.ndarray, like: Any) -> Any:
     if _is_key(like):
-        keys = jax.random.wrap_key_data(jnp.asarray(data), dtype=like.dtype)
-        return _place(keys, like)
-    if like.dtype.name not in _NATIVE:
+        return _place(jax.random.wrap_key_data(data, impl=_key_impl(like)), like)
+    # Some files hold complex64 as itself.
+    if like.dtype.name not in _NATIVE and data.dtype == np.uint8:
         data = data.view(like.dtype)[..., 0]
     if isinstance(like, np.ndarray | np.generic):
         return data if isinstance(like, np.ndarray) else data[()]
@@ -132,13 +139,13 @@ def _place(x: Any, like: Any) -> jax.Array:
     elif isinstance(sharding, NamedSharding) and isinstance(
         sharding.mesh, AbstractMesh
     ):
-        mesh = jax.sharding.get_mesh()  # `eval_shape` keeps the axes, not the devices
+        mesh = jax.sharding.get_abstract_mesh()  # `eval_shape` drops the devices
         if mesh.empty and any(sharding.spec):
             raise ValueError(
                 f"`like` is split as {sharding.spec} over a mesh without devices. Call "
                 "`load` under `jax.set_mesh`."
             )
-        sharding = None if mesh.empty else NamedSharding(mesh, sharding.spec)
+        sharding = None if mesh.empty else sharding.spec
     return jax.device_put(x, sharding)
 
 
@@ -258,7 +265,7 @@ def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
     path = Path(path)
     path.open("rb").close()  # Python's errors name the file and the cause
     try:
-        with safe_open(path, framework="np", backend="pread") as file:
+        with safe_open(path, framework="np") as file:
             saved = _read_header(path, file.metadata() or {})
             like = _with_starts(like, saved["starts"])
             wanted = _header(like)
