@@ -10,6 +10,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._typing import PyTree
+from .arrays import working_dtype
+from .branches import anywhere
 
 
 def _wide(x: Array) -> Array:
@@ -25,41 +27,80 @@ def _real_arrays(tree: PyTree) -> list[Array]:
     return arrays
 
 
+def _read(x: Array) -> Array:
+    """`x` in at least float32, and infinite where its own dtype overflows.
+
+    XLA may drop a cast to float16 and back, and show one reader the value before it.
+    """
+    wide, info = _wide(x), jnp.finfo(x.dtype)
+    if info.maxexp >= 128:
+        return wide
+    return jnp.where(jnp.abs(wide) > float(info.max), jnp.inf, wide)
+
+
+@jax.jit  # here and below, so that it is traced once for each shape
 def _squares(x: Array) -> Array:
+    x = _read(x)
     return jnp.sum(x * x)
+
+
+@jax.jit
+def _scaled_squares(x: Array, scale: ArrayLike) -> Array:
+    x = _read(x) * scale
+    # XLA would square a constant factor alone, unless this is between.
+    return jnp.sum(jnp.square(jnp.maximum(x, -x)))
 
 
 def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, terms, jnp.zeros((), jnp.float32))
 
 
-def _scaled_squares(arrays: Sequence[Array]) -> tuple[Array, Array]:
-    """The sum of `(scale * x)**2`, and a `scale` that keeps it in range.
+def _range(arrays: Sequence[Array]) -> tuple[float, float]:
+    """The least sum of squares to trust, and a factor that brings others in range."""
+    top = min((jnp.finfo(working_dtype(x)).maxexp for x in arrays), default=128)
+    return 2.0 ** (-top // 2), 2.0 ** (top * 5 // 8)
 
-    Nearly always that is 1. Only a sum at either end of the range costs a second pass.
-    """
-    sums = [_squares(_wide(x)) for x in arrays]
+
+def _scale(total: Array, least: float, shift: float) -> Array:
+    lowered = jnp.where(jnp.isfinite(total), jnp.ones_like(total), 1 / shift)
+    return jnp.where(total < least, shift, lowered)
+
+
+def _look_again(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """On a CPU each sum is a pass, so only a total out of range gets a second."""
+    sums = [_squares(x) for x in arrays]
     total = _total(sums)
-    narrowest = min((jnp.finfo(_wide(x).dtype).maxexp for x in arrays), default=128)
-    shift = jnp.asarray(2.0 ** (narrowest * 5 // 8), total.dtype)
-    is_small = total < 2.0 ** (-narrowest // 2)
-    is_fine = ~is_small & jnp.isfinite(total)
-    scale = jnp.where(is_fine, 1, jnp.where(is_small, shift, 1 / shift))
+    scale = _scale(total, *_range(arrays))
 
     def again() -> Array:
         # XLA would fill an array with a factor that leaves share, so each gets its own.
         factors = (jnp.where(jnp.isnan(s), s, scale) for s in sums)
-        pairs = zip(arrays, factors, strict=True)
-        scaled = (_wide(x) * factor for x, factor in pairs)
-        # For a constant `x` it would square the factor alone, unless this is between.
-        return _total(_squares(jnp.maximum(x, -x)) for x in scaled)
+        return _total(map(_scaled_squares, arrays, factors))
 
-    return lax.cond(is_fine, lambda: total, again), scale
+    return lax.cond(anywhere(scale != 1), again, lambda: total), scale
+
+
+def _look_once(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """An accelerator takes the sums at all three scales in one pass, with no branch."""
+    least, shift = _range(arrays)
+    total = _total(map(_squares, arrays))
+    raised, lowered = (
+        _total(_scaled_squares(x, factor) for x in arrays)
+        for factor in (shift, 1 / shift)
+    )
+    scale = _scale(total, least, shift)
+    return jnp.select([scale > 1, scale < 1], [raised, lowered], total), scale
+
+
+@jax.jit
+def _in_range(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """The sum of `(scale * x)**2`, and a `scale` that keeps it in range."""
+    return lax.platform_dependent(arrays, cpu=_look_again, default=_look_once)
 
 
 @jax.custom_jvp
 def _norm(arrays: Sequence[Array]) -> Array:
-    total, scale = _scaled_squares(arrays)
+    total, scale = _in_range(arrays)
     return jnp.sqrt(total) / scale
 
 
@@ -82,7 +123,7 @@ def norm(tree: PyTree) -> Float[Array, ""]:
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     """Whether no leaf holds inf or NaN. `isfinite(x).all()` would fill a whole tree."""
     arrays = [lax.stop_gradient(x) for x in _real_arrays(tree)]
-    return jnp.isfinite(_scaled_squares(arrays)[0])
+    return jnp.isfinite(_in_range(arrays)[0])
 
 
 def clip_to(tree: PyTree, size: Array, max_norm: ArrayLike) -> PyTree:

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eqopt
+from eqopt._core.norm import all_finite
 from eqopt.tree import clip_grads, l2_norm
 from tests.helpers import arrays, assert_close, f32, mlp
+from tests.platforms import as_on, branches, lowered
 
 norm = jax.jit(l2_norm)
 
@@ -58,3 +60,26 @@ def test_small_gradients_are_not_clipped():
     assert_close(clip_grads(grads, 1), grads, 0)
     with pytest.raises(ValueError, match="max_norm"):
         clip_grads(grads, -1.0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_both_forms_over_a_stack_that_spans_the_range(dtype):
+    info = jnp.finfo(dtype)
+    units = np.r_[0, 2.0 ** np.arange(info.minexp, info.maxexp - 3), np.inf, np.nan]
+    stack = [jnp.asarray(np.outer(units, x), dtype) for x in ([3], [-4])]
+
+    def check():
+        sizes = jax.jit(jax.vmap(l2_norm))(stack)
+        np.testing.assert_allclose(sizes, 5 * units, rtol=1e-6)
+        assert (jax.jit(jax.vmap(all_finite))(stack) == np.isfinite(units)).all()
+
+    check()
+    with as_on("cuda"):
+        check()
+
+
+@pytest.mark.parametrize("fn", [l2_norm, jax.vmap(jax.vmap(l2_norm))])
+def test_only_a_cpu_branches_and_it_does_under_vmap_too(fn):
+    x = jnp.ones((2, 3, 4))
+    found = [branches(lowered(fn, x, platform=p)) for p in ("cpu", "cuda", "tpu")]
+    assert found == [1, 0, 0]
