@@ -5,6 +5,7 @@ import pytest
 
 from eqopt import ExactPolar, NewtonSchulz, PolarExpress
 from tests.helpers import assert_close
+from tests.platforms import as_on, lowered, products
 
 VALUES = np.geomspace(1e-3, 0.4, 32)  # of a matrix whose norm is 1, with one more
 
@@ -51,11 +52,35 @@ def test_16_bits_stay_bounded(dtype, gram):
     assert values.min() > 0.5 and values.max() < 1.3
 
 
-@pytest.mark.parametrize(("platform", "dtype"), [("cpu", None), ("cuda", "xf16>")])
-def test_an_accelerator_iterates_in_16_bits(platform, dtype):
-    traced = jax.jit(NewtonSchulz()).trace(jnp.ones((4, 16)))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ("xf16>" in text) == bool(dtype)
+@pytest.mark.parametrize(
+    ("fn", "platform", "dtype", "is_full"),
+    [
+        (NewtonSchulz(), "cpu", "f32", True),
+        (NewtonSchulz(), "cuda", "f16", False),
+        (NewtonSchulz(), "tpu", "bf16", False),
+        (NewtonSchulz(8), "cuda", "bf16", False),
+        (NewtonSchulz(gram=True), "tpu", "f16", True),
+        (NewtonSchulz(dtype="float32"), "cuda", "f32", True),
+        (jax.jacfwd(ExactPolar()), "cuda", "f32", True),
+    ],
+)
+def test_each_platforms_products(fn, platform, dtype, is_full):
+    text = lowered(fn, jnp.ones((4, 16)), platform=platform)
+    assert set(products(text)) == {(dtype, is_full)}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_is_stable_on_an_ill_conditioned_matrix(platform):
+    x = matrix(128, 512, np.geomspace(1e-6, 0.4, 127))
+    with as_on(platform):
+        for fn, top in (PolarExpress(), 1.15), (PolarExpress(8), 1.01):
+            assert 0.99 < singular_values(jax.jit(fn)(x)).max() < top
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12, 1e30])
+def test_the_scale_does_not_matter(scale):
+    x = matrix(33, 128)
+    assert_close(NewtonSchulz()(scale * x), NewtonSchulz()(x), 1e-4)
 
 
 def test_the_gram_form_is_taken_where_it_is_cheaper():

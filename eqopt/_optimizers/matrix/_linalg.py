@@ -2,32 +2,35 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jax.lax import Precision
 from jaxtyping import Array
 
 from ..._core.numerics import abs2, sqrt
+
+FULL = Precision.HIGHEST
+# TF32 on a GPU and bfloat16 on a TPU. It is for products whose error is not amplified.
+FAST = Precision.DEFAULT
 
 
 def adjoint(x: Array) -> Array:
     return x.mT.conj()
 
 
-def _contracted(axes: str, x: Array, y: Array) -> Array:
-    """In at least float32, so that a term can be added before it is rounded."""
-    dtype = jnp.promote_types(jnp.result_type(x, y), "float32")
-    return jnp.einsum(f"{axes}->ik", x, y, preferred_element_type=dtype)
+def _contracted(axes: str, x: Array, y: Array, precision: Precision) -> Array:
+    return jnp.einsum(f"{axes}->ik", x, y, precision=precision)
 
 
-def times(x: Array, y: Array) -> Array:
-    return _contracted("ij,jk", x, y)
+def times(x: Array, y: Array, precision: Precision = FULL) -> Array:
+    return _contracted("ij,jk", x, y, precision)
 
 
-def adjoint_times(x: Array, y: Array) -> Array:
+def adjoint_times(x: Array, y: Array, precision: Precision = FULL) -> Array:
     """`adjoint(x) @ y`, for which XLA would copy `x` under `vmap`."""
-    return _contracted("ji,jk", x.conj(), y)
+    return _contracted("ji,jk", x.conj(), y, precision)
 
 
-def times_adjoint(x: Array, y: Array) -> Array:
-    return _contracted("ij,kj", x, y.conj())
+def times_adjoint(x: Array, y: Array, precision: Precision = FULL) -> Array:
+    return _contracted("ij,kj", x, y.conj(), precision)
 
 
 def peak(*xs: Array) -> Array:

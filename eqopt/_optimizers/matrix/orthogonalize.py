@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
 
@@ -10,13 +10,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.lax import Precision
 from jaxtyping import Array, Inexact
 
 from ..._core.arrays import widen
 from ..._core.fields import AbstractChecked, Size
+from ..._core.norm import norm
 from ..._core.numerics import divide
 from ..._typing import checked
-from ._linalg import adjoint, adjoint_times, frobenius, times, times_adjoint
+from ._linalg import FAST, FULL, adjoint, adjoint_times, times, times_adjoint
 
 _Matrices: TypeAlias = Inexact[Array, "*batch rows columns"]
 _Quintics: TypeAlias = Sequence[tuple[float, float, float]]
@@ -34,31 +36,33 @@ _POLAR_EXPRESS = (
 )
 
 
-def _run(x: Array, quintics: _Quintics) -> Array:
+def _run(x: Array, quintics: _Quintics, precision: Precision) -> Array:
     """Apply these steps to the small Gram matrix, and only their product to `x`."""
     is_wide = x.shape[0] <= x.shape[1]
+    gram = (times_adjoint if is_wide else adjoint_times)(x, x, precision)
+    factors = []
+    for a, b, c in quintics:
+        if factors:
+            gram = times(factors[-1], times(gram, factors[-1], precision), precision)
+        # With the identity in it, a factor leaves nothing to add after a product.
+        factor = b * widen(gram) + c * widen(times(gram, gram, precision))
+        factor += a * jnp.eye(len(gram), dtype=factor.dtype)
+        factors.append(factor.astype(x.dtype))
+    total = functools.reduce(functools.partial(times, precision=precision), factors)
+    return times(total, x, precision) if is_wide else times_adjoint(x, total, precision)
 
-    def plus(a: float, term: Array, product: Array) -> Array:
-        return (a * widen(term) + product).astype(x.dtype)
 
-    def times_x(small: Array) -> Array:
-        return times(small, x) if is_wide else times_adjoint(x, small)
-
-    gram = times_adjoint(x, x) if is_wide else adjoint_times(x, x)
-    gram, total = gram.astype(x.dtype), None
-    for i, (a, b, c) in enumerate(quintics, 1):
-        z = plus(b, gram, c * times(gram, gram))
-        if len(quintics) == 1:
-            return plus(a, x, times_x(z))
-        if total is None:
-            total = plus(a, jnp.eye(len(z), dtype=x.dtype), widen(z))
-        else:
-            total = plus(a, total, times(total, z))
-        if i < len(quintics):
-            half = plus(a, gram, times(gram, z))
-            gram = plus(a, half, times(z, half))
-    assert total is not None
-    return times_x(total).astype(x.dtype)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _iterate(
+    x: Array, quintics: _Quintics, is_gram: bool, dtype: Any, precision: Precision
+) -> Array:
+    # Rounding errors in the Gram matrix grow tenfold a step, so it is formed anew after
+    # two steps, and then after every three.
+    n, y = len(quintics), x.astype(dtype)
+    starts = [0, *range(2, n, 3)] if is_gram else [*range(n)]
+    for start, end in zip(starts, [*starts[1:], n], strict=True):
+        y = _run(y, quintics[start:end], precision)
+    return y.astype(x.dtype)
 
 
 def _dtype_field() -> Any:
@@ -95,34 +99,35 @@ class AbstractIteration(AbstractChecked):
 
     def _one(self, matrix: Array) -> Array:
         x = widen(matrix)
-        x = x * (1 / jnp.maximum(frobenius(x), 1e-7))
-        if jnp.iscomplexobj(x) or (self.dtype is None and x.dtype != jnp.float32):
-            x = self._iterate(x, x.dtype)
-        elif self.dtype is not None:
-            x = self._iterate(x, self.dtype)
-        else:
-            narrow = jnp.float16 if self._is_gram(x, jnp.float16) else jnp.bfloat16
-            x = lax.platform_dependent(
-                x,
-                cpu=functools.partial(self._iterate, dtype=jnp.float32),
-                default=functools.partial(self._iterate, dtype=narrow),
-            )
+        # The floor lets a momentum that has all but died away stop moving its weight.
+        x = x * (1 / jnp.maximum(norm(x), 2.0**-60))
+
+        def form(platform: str) -> Callable[[], Array]:
+            dtype = self._dtype(x, platform)
+            # A TPU would round float16, like float32, to bfloat16 in a fast product.
+            fast = [jnp.bfloat16] if platform == "tpu" else [jnp.bfloat16, jnp.float16]
+            precision = FAST if dtype in fast else FULL
+            quintics, is_gram = tuple(self._quintics()), self._is_gram(x, dtype)
+            return lambda: _iterate(x, quintics, is_gram, dtype, precision)
+
+        x = lax.platform_dependent(
+            cpu=form("cpu"), tpu=form("tpu"), default=form("gpu")
+        )
         return x.astype(matrix.dtype)
+
+    def _dtype(self, x: Array, platform: str) -> Any:
+        if self.dtype is not None and not jnp.iscomplexobj(x):
+            return self.dtype
+        if platform == "cpu" or x.dtype != jnp.float32:
+            return x.dtype
+        wants_gram = platform != "tpu" or self.gram
+        is_gram = wants_gram and self._is_gram(x, jnp.float16)
+        return jnp.dtype(jnp.float16 if is_gram else jnp.bfloat16)
 
     def _is_gram(self, x: Array, dtype: Any) -> bool:
         is_cheaper = max(x.shape) > 1.5 * min(x.shape)
         is_safe = dtype != jnp.bfloat16 and (dtype != jnp.float16 or self.steps <= 5)
         return is_cheaper and (is_safe if self.gram is None else self.gram)
-
-    def _iterate(self, x: Array, dtype: Any) -> Array:
-        # Rounding errors in the Gram matrix grow tenfold a step, so it is formed anew
-        # after two steps, and then after every three.
-        n, quintics = self.steps, self._quintics()
-        starts = [0, *range(2, n, 3)] if self._is_gram(x, dtype) else [*range(n)]
-        y = x.astype(dtype)
-        for start, end in zip(starts, [*starts[1:], n], strict=True):
-            y = _run(y, quintics[start:end])
-        return y.astype(x.dtype)
 
 
 class NewtonSchulz(AbstractIteration):
@@ -136,8 +141,9 @@ class NewtonSchulz(AbstractIteration):
 
     Args:
         steps: The number of iterations.
-        dtype: Of the iterations on real matrices. By default float32 on a CPU, and on
-            an accelerator bfloat16, or float16 in the Gram form. Float64 stays so.
+        dtype: Of the iterations on real matrices. By default float32 on a CPU and
+            bfloat16 on an accelerator, or float16 in the Gram form, which a TPU takes
+            only if asked to. Float64 stays so.
         gram: Whether to iterate on $X X^T$ where that is cheaper, which is when one
             side is over 1.5 times the other. By default, wherever it is also stable.
 
@@ -193,10 +199,11 @@ def _svd(x: Array) -> tuple[Array, Array, Array]:
 @jax.custom_jvp
 def _polar(x: Array) -> Array:
     u, _, vh = _svd(x)
-    return u @ vh
+    return times(u, vh)
 
 
 @_polar.defjvp
+@jax.default_matmul_precision("highest")
 def _polar_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # Unlike the SVD's own derivative, this one is finite at equal singular values.
     (u, s, vh), (dx,) = _svd(*primals), tangents
