@@ -1,6 +1,7 @@
 """Reading and writing the arrays of a state that may be compressed."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, BFloat16, UInt16, UInt32
 
 from .._core.arrays import cast_like, placed
 from .quantized import Quantized
@@ -22,6 +23,7 @@ from .rounding import (
 )
 
 Stored: TypeAlias = Array | Quantized
+_Bits: TypeAlias = UInt16[Array, "..."]
 
 # Bits of bfloat16. Under a scale of 2**-110, a code of 1 would be flushed to zero.
 _SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
@@ -62,8 +64,8 @@ def store(x: Array, old: Stored, salt: UInt32[Array, ""]) -> Stored:
     return cast_like(x, old)
 
 
-def _peaks(x: Array, axis: int, size: int) -> Array:
-    """The largest of each `size` entries along `axis`, which is padded with zeros."""
+def grouped(x: Array, axis: int, size: int) -> Array:
+    """`x` with `axis` cut in two: the groups, and their members, padded with zeros."""
     sharding = jax.typeof(x).sharding
     share = sharding.shard_shape(x.shape)[axis]
     if share < x.shape[axis] and share % size:  # a group lies across explicit shards
@@ -71,34 +73,58 @@ def _peaks(x: Array, axis: int, size: int) -> Array:
         x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
     if missing := -x.shape[axis] % size:
         x = jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
-    groups = x.shape[axis] // size
-    return x.reshape(*x.shape[:axis], groups, size, *x.shape[axis + 1 :]).max(axis + 1)
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
 
 
-def _spread(x: Array, axis: int, size: int, members: Array) -> Array:
-    """Each group's entry of `x` for each of its `members`.
+def _scales(peaks: _Bits, signs: _Bits, axis: int, size: int) -> BFloat16[Array, "..."]:
+    """Each group's largest of `peaks`, negative if any of its `signs` is."""
+    peaks, signs = (grouped(x, axis, size) for x in (peaks, signs))
 
-    Reshaping the members into groups instead would stop XLA writing them in place.
-    """
-    shape = (*x.shape[: axis + 1], size, *x.shape[axis + 1 :])
-    x = lax.collapse(
-        jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, axis + 2
+    def scale(peak: _Bits, sign: _Bits) -> _Bits:
+        peak = jnp.maximum(peak, _LEAST)
+        return jnp.where(sign > _SIGN, peak | _SIGN, peak)
+
+    def join(a: _Bits, b: _Bits) -> _Bits:
+        return jnp.maximum(a | (b & _SIGN), b | (a & _SIGN))
+
+    # A CPU is fast only at a plain maximum. Elsewhere one reduction writes less.
+    bits = lax.platform_dependent(
+        cpu=lambda: scale(peaks.max(axis + 1), signs.max(axis + 1)),
+        default=lambda: lax.reduce(scale(peaks, signs), np.uint16(0), join, [axis + 1]),
     )
-    if x.shape != members.shape:
-        x = lax.slice_in_dim(x, 0, members.shape[axis], axis=axis)
-    return placed(x, members)
+    return as_bfloat16(bits)
+
+
+def _for_members(fn: Callable[[Array], Array], stored: Quantized) -> Array:
+    """`fn` of each code's scale. A CPU saves arithmetic, and an accelerator memory."""
+    scales, axis, shape = stored.scales, stored.axis, stored.codes.shape
+
+    def spread(x: Array) -> Array:
+        # Reshaping the codes into groups instead would stop XLA writing them in place.
+        full = (*x.shape[: axis + 1], stored.group_size, *x.shape[axis + 1 :])
+        x = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), full)
+        x = lax.collapse(x, axis, axis + 2)
+        if x.shape != shape:
+            x = lax.slice_in_dim(x, 0, shape[axis], axis=axis)
+        return placed(x, stored.codes)
+
+    return lax.platform_dependent(
+        cpu=lambda: spread(fn(scales.astype(jnp.float32))),
+        default=lambda: fn(spread(scales).astype(jnp.float32)),
+    )
 
 
 def _top(scales: Array) -> Array:
-    """The highest code of each group."""
+    """The highest code under each scale."""
     return jnp.where(scales < 0, np.float32(127), np.float32(255))
 
 
 @jax.jit
 def _dequantize(stored: Quantized) -> Array:
-    scales = stored.scales.astype(jnp.float32)
-    units = scales * jnp.where(scales < 0, np.float32(127**-2), np.float32(255**-2))
-    unit = _spread(units, stored.axis, stored.group_size, stored.codes)
+    def units(scales: Array) -> Array:
+        return scales * jnp.where(scales < 0, np.float32(127**-2), np.float32(255**-2))
+
+    unit = _for_members(units, stored)
     codes = stored.codes.astype(jnp.int32)
     level = jnp.where(unit < 0, codes, codes & 255).astype(jnp.float32)
     return jnp.abs(unit) * (level * jnp.abs(level))
@@ -112,12 +138,10 @@ def _quantize(x: Array, salt: UInt32[Array, ""], axis: int, size: int) -> Quanti
     magnitude = bits & np.uint32(2**31 - 1)
     # Rounded up to bfloat16, as integers, whose maximum is fast and keeps a NaN.
     ceiling = jnp.where(magnitude < _LARGEST << 16, magnitude + 0xFFFF, magnitude)
-    peak = jnp.maximum(_peaks(top_half(ceiling), axis, size), _LEAST)
-    is_signed = _peaks(top_half(bits), axis, size) > _SIGN
-    scales = as_bfloat16(jnp.where(is_signed, peak | _SIGN, peak))
+    scales = _scales(top_half(ceiling), top_half(bits), axis, size)
 
-    wide = scales.astype(jnp.float32)
-    per_unit = _spread(_top(wide) ** 2 / wide, axis, size, x)
+    blank = Quantized(jnp.zeros_like(x, jnp.int8), scales, axis, size)
+    per_unit = _for_members(lambda scale: _top(scale) ** 2 / scale, blank)
     square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), _top(per_unit) ** 2)
     below = jnp.floor(jnp.sqrt(square))
     chance = (random_bits(x, salt) >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
