@@ -121,6 +121,7 @@ from ._tools.make_step import make_step as make_step
 from ._tools.metrics import metrics as metrics
 from ._tools.migrate import migrate as migrate
 from ._tools.replace import replace as replace
+from ._tools.run import run as run
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm
 from ._transforms.block import ScaleByParamBlockRms as ScaleByParamBlockRms

@@ -1,19 +1,18 @@
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
 
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.checks import check_state
 from .._core.optimizer import AbstractOptimizer
-from .._core.trees import only, trainable, without
-from .._core.walk import Part, is_read, journeys
-from .._typing import PyTree, checked
-from .._wrappers.loss_scale import unscaled
-from .loss_scale import find_scale
+from .._typing import checked
+from ._loss import Loss
+from ._packed import Packed, pack
+from ._train import Trainer
 
 Model = TypeVar("Model")
 State = TypeVar("State")
@@ -26,54 +25,31 @@ class TrainingStep(Protocol):
     ) -> tuple[Model, State, Any]: ...
 
 
-class _Objective(eqx.Module):
-    """The loss on one batch, as a function of the model."""
-
-    loss: Callable[..., Any]
-    has_aux: bool = eqx.field(static=True)
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def with_aux(self, model: PyTree) -> tuple[Array, Any]:
-        result = self.loss(model, *self.args, **self.kwargs)
-        if self.has_aux != isinstance(result, tuple):
-            raise TypeError(
-                "`loss` must return a scalar, or with `has_aux=True` a pair "
-                "`(scalar, aux)`."
-            )
-        value, aux = result if self.has_aux else (result, None)
-        if jnp.shape(value) != ():
-            raise TypeError(
-                f"`loss` must return a scalar, but returned shape {jnp.shape(value)}. "
-                "Take its mean."
-            )
-        return value, aux
-
-    def __call__(self, model: PyTree) -> Array:
-        return self.with_aux(model)[0]
+def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+    (args, kwargs, extra), own = given.unpack(), trainer.unpack()
+    new = own.step(*carry.unpack(), (args, kwargs), extra)
+    result = (new.value, new.aux) if own.loss.has_aux else new.value
+    return pack((new.model, new.state, result))
 
 
-@eqx.filter_jit(donate="all-except-first")
-def _train(
-    kept: tuple[AbstractOptimizer[Any], _Objective], model: PyTree, state: PyTree
-) -> tuple[PyTree, PyTree, Any]:
-    opt, objective = kept
-    check_state(state, eqx.filter_eval_shape(opt.init, model))
-    met = journeys(Part(opt, state, trainable(model)), model)
-    paths = {path for path, journey in met.items() if is_read(journey)}
-    scale = find_scale(opt, state)
+_donating = jax.jit(_train, donate_argnums=0)
 
-    def loss(part: PyTree) -> tuple[Array, tuple[Array, Any]]:
-        value, aux = objective.with_aux(eqx.combine(part, without(model, paths)))
-        return value if scale is None else value * scale, (value, aux)
 
-    grads, (value, aux) = jax.grad(loss, has_aux=True)(only(model, paths))
-    grads = jax.tree.map(jnp.conj, grads)
-    grad = grads if scale is None else unscaled(grads, scale)
-    model, state = opt.step(
-        grads, model, state, value=value, grad=grad, value_fn=objective
-    )
-    return model, state, (value, aux) if objective.has_aux else value
+@jax.jit
+def _keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+    """`_train`, with holes for the frozen weights, since returning one copies it."""
+    model, *others = _train(carry, trainer, given).unpack()
+    old = carry.unpack()[0]
+    return pack((jax.tree.map(lambda x, y: None if x is y else x, model, old), *others))
+
+
+def _unshare(donated: list[Any], kept: list[Any]) -> None:
+    """Copy each array that appears again, as a buffer can be given away only once."""
+    seen = set(map(id, kept))
+    for i, x in enumerate(donated):
+        if id(x) in seen:
+            donated[i] = jnp.copy(x)
+        seen.add(id(x))
 
 
 @checked
@@ -82,34 +58,77 @@ def make_step(
     opt: AbstractOptimizer[Any] | OptaxLike,
     *,
     has_aux: bool = False,
+    microbatches: int = 1,
+    weight: Callable[..., Any] | None = None,
+    per_example: bool = False,
+    donate: bool = True,
+    extra: Collection[str] = (),
 ) -> TrainingStep:
     """A compiled training step: `step(model, state, *args) -> (model, state, loss)`.
 
-    The step donates `model` and `state`, so use only the ones that it returns. It does
-    not differentiate frozen leaves, conjugates complex gradients, and passes `value`,
-    `grad` and `value_fn` to the stages that want them. With a `LossScale` it
-    differentiates the scaled loss, but those three and its own result are unscaled.
+    It does not differentiate frozen leaves, conjugates complex gradients, and passes
+    `value`, `grad`, `value_fn` and `aux` to the stages that want them. With a
+    `LossScale` it differentiates the scaled loss, but those and its own result are
+    unscaled.
+
+    `model` may be a pair `(model, eqx.nn.State)`. Then the layers' state is the last
+    positional argument of `loss`, which returns the next one after its value.
 
     Args:
         loss: `loss(model, *args, **kwargs)`, which gets the step's other arguments.
         opt: An optimizer or an Optax transformation.
         has_aux: Whether `loss` returns `(value, aux)`. The step then returns that pair.
+        microbatches: How many pieces to take the gradient in, one after another. Each
+            array among the arguments is split along its leading axis, and each key
+            into new keys. A floating-point scalar in `aux` is averaged as the loss is,
+            and any other array is stacked.
+        weight: `weight(*args)` is a microbatch's share in the mean, such as its number
+            of tokens. A `MultiSteps` gets the whole batch's.
+        per_example: Whether `loss` takes one example, and `opt` gets a gradient for
+            each, as DP-SGD does. The step returns the mean loss, and `aux` stacked.
+        donate: Whether the step reuses the memory of `model` and `state`, so that only
+            the ones that it returns are valid.
+        extra: Which of the step's keyword arguments go to the stages and not to `loss`.
+            They replace the step's own, such as `value`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
+        >>> def loss(w, targets):
+        ...     return jnp.mean((w - targets) ** 2)
         >>> opt, w = eqopt.SGD(0.25), jnp.zeros(())
-        >>> step = eqopt.make_step(lambda w, target: (w - target) ** 2, opt)
-        >>> w, state, loss = step(w, opt.init(w), jnp.array(2.0))
-        >>> print(w, loss)
-        1.0 4.0
+        >>> step = eqopt.make_step(loss, opt, microbatches=2)
+        >>> w, state, value = step(w, opt.init(w), jnp.array([1.0, 3.0]))
+        >>> print(w, value)
+        1.0 5.0
     """
-    optimizer = as_optimizer(opt)
+    names = (extra,) if isinstance(extra, str) else tuple(extra)
+    options = Loss(loss, has_aux, microbatches, weight, per_example)
+    trainer = pack(Trainer(options, as_optimizer(opt)))
 
     def step(
         model: Model, state: State, /, *args: Any, **kwargs: Any
     ) -> tuple[Model, State, Any]:
-        return _train(
-            (optimizer, _Objective(loss, has_aux, args, kwargs)), model, state
-        )
+        if missing := [name for name in names if name not in kwargs]:
+            raise TypeError(f"`extra` names `{missing[0]}`: pass it to the step.")
+        # As arrays, Python numbers can change without another compilation.
+        for_stages = {
+            name: np.asarray(x) if isinstance(x := kwargs.pop(name), int | float) else x
+            for name in names
+        }
+        carry, given = pack((model, state)), pack((args, kwargs, for_stages))
+        # The step runs in the background, while a loader may refill its buffer.
+        given.arrays[:] = [
+            x.copy() if isinstance(x, np.ndarray) else x for x in given.arrays
+        ]
+        kept = trainer.arrays + given.arrays
+        # Under `jax.grad` the backward pass still needs the weights.
+        if donate and not any(
+            issubclass(kind, jax.core.Tracer)
+            for kind in set(map(type, carry.arrays + kept))
+        ):
+            _unshare(carry.arrays, kept)
+            return _donating(carry, trainer, given).unpack()
+        new, state, result = _keeping(carry, trainer, given).unpack()
+        return eqx.combine(new, model), state, result
 
     return step

@@ -1,0 +1,174 @@
+"""One training step, as `make_step`, `run` and `fit` trace it."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from .._core.bridge import FromOptax
+from .._core.checks import check_state
+from .._core.norm import norm
+from .._core.optimizer import AbstractOptimizer, within
+from .._core.trees import nodes, trainable
+from .._core.walk import Part, is_read, journeys
+from .._typing import KeyPath, PyTree
+from .._wrappers.loss_scale import unscaled
+from ._loss import Evaluation, Loss, Objective
+from ._microbatches import Inputs, is_layers
+from .loss_scale import find_scale
+from .metrics import metrics
+
+Logs = dict[str, Any]
+
+
+def split_pair(model: PyTree) -> tuple[PyTree, eqx.nn.State | None]:
+    """The weights, and the layers' state if `model` is from `make_with_state`."""
+    is_pair = type(model) is tuple and len(model) == 2 and is_layers(model[1])
+    return model if is_pair else (model, None)
+
+
+def join_pair(weights: PyTree, layers: eqx.nn.State | None) -> PyTree:
+    return weights if layers is None else (weights, layers)
+
+
+def read_paths(
+    opt: AbstractOptimizer[Any], state: PyTree, model: PyTree
+) -> set[KeyPath]:
+    """The leaves whose gradients `opt` reads. It never moves the others."""
+    met = journeys(Part(opt, state, trainable(model)), model)
+    return {path for path, journey in met.items() if is_read(journey)}
+
+
+def check_trainable(model: PyTree) -> None:
+    if not jax.tree.leaves(trainable(model)):
+        raise ValueError(
+            "Nothing is trainable: `model` has no floating-point array. Make Python "
+            "numbers arrays with `jnp.asarray`, and a class an `eqx.Module`."
+        )
+
+
+def _check_private(state: PyTree) -> None:
+    """Optax's DP-SGD would take a gradient's rows for examples, and say nothing."""
+    private = optax.contrib.DifferentiallyPrivateAggregateState
+    if any(isinstance(node, private) for node in nodes(state).values()):
+        raise ValueError(
+            "DP-SGD needs a gradient for each example. Pass `per_example=True`, with a "
+            "`loss` that takes one example."
+        )
+
+
+def _fits(opt: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> bool:
+    try:
+        check_state(state, eqx.filter_eval_shape(opt.init, model))
+    except ValueError:
+        return False
+    return True
+
+
+def _accepts(fn: Any, n_args: int, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(*[None] * n_args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class Stepped(NamedTuple):
+    """The result of a step. `grad` is the unscaled gradient of `value`."""
+
+    model: PyTree
+    state: PyTree
+    value: Array
+    aux: Any
+    grad: PyTree
+
+
+class Trainer(eqx.Module):
+    """A loss and an optimizer. A loop also gives it the `key` for all its steps."""
+
+    loss: Loss
+    opt: AbstractOptimizer[Any]
+    key: PRNGKeyArray | None = None
+
+    def init(self, model: PyTree) -> PyTree:
+        # No step has that number, so the optimizer's noise is apart from the loss's.
+        last = np.uint32(2**32 - 1)
+        key = None if self.key is None else jax.random.fold_in(self.key, last)
+        return self.opt.init(split_pair(model)[0], key=key)
+
+    def inputs(self, args: tuple[Any, ...], index: Any) -> Inputs:
+        """What the loss gets at step `index` of a loop."""
+        if self.key is None:
+            return args, {}
+        return args, {"key": jax.random.fold_in(self.key, index)}
+
+    def step(
+        self,
+        model: PyTree,
+        state: PyTree,
+        inputs: Inputs,
+        extra: dict[str, Any],
+    ) -> Stepped:
+        opt, (weights, layers), (args, kwargs) = self.opt, split_pair(model), inputs
+        check_trainable(weights)
+        if not self.loss.per_example:
+            _check_private(state)
+
+        # A state may be made from the whole pair, and a loss may take the pair whole.
+        is_whole = layers is not None and not _fits(opt, state, weights)
+        is_whole = is_whole and _fits(opt, state, model)
+        trained, loss = model if is_whole else weights, self.loss
+        check_state(state, eqx.filter_eval_shape(opt.init, trained))
+        takes_pair = layers is not None and (
+            _accepts(loss.fn, len(args) + 1, kwargs)
+            and not _accepts(loss.fn, len(args) + 2, kwargs)
+        )
+        if is_whole or takes_pair:
+
+            def fn(trained: PyTree, *args: Any, **kwargs: Any) -> Any:
+                seen = trained[0] if is_whole else trained
+                if takes_pair:
+                    seen = seen, jax.tree.map(lambda x: x, layers)
+                return self.loss.fn(seen, *args, **kwargs)
+
+            loss = eqx.tree_at(lambda x: x.fn, loss, fn)
+        paths = read_paths(opt, state, trained)
+        if is_whole:
+            paths = {path for path in paths if path[0].idx == 0}
+
+        objective = Objective(loss, None if takes_pair else layers, inputs)
+        scale = find_scale(opt, state)
+        found: Evaluation = objective.evaluate(trained, paths, scale)
+        grad = found.mean if scale is None else unscaled(found.mean, scale)
+        given = found.extra | dict(value=found.value, grad=grad, value_fn=objective)
+        strict = [x.tx.update for x in within(opt) if isinstance(x, FromOptax)]
+        strict = [f for f in strict if _accepts(f, 3, given)]
+        if loss.has_aux and all(_accepts(f, 3, given | {"aux": 0}) for f in strict):
+            given["aux"] = found.aux
+        trained, state = opt.step(found.grads, trained, state, **given | extra)
+        weights = trained[0] if is_whole else trained
+        model = join_pair(weights, layers if takes_pair else found.layers)
+        return Stepped(model, state, found.value, found.aux, grad)
+
+    def logs(self, before: PyTree, after: Stepped) -> Logs:
+        """A row of the history, for the step from the state `before`."""
+        logs: Logs = {"loss": after.value, **metrics(self.opt, after.state)}
+        norms = [name for name in logs if name.startswith("grad_norm")]
+        if norms and "skipped" in logs:
+            # The clip did not run, so its state still has the last step's norm.
+            is_skipped = logs["skipped"] > metrics(self.opt, before)["skipped"]
+            for name in norms:
+                old = logs[name]
+                new = norm(after.grad) if name == "grad_norm" else jnp.nan
+                logs[name] = lax.select(is_skipped, jnp.asarray(new, old.dtype), old)
+        if self.loss.has_aux:
+            logs["aux"] = jax.tree.map(
+                lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, after.aux
+            )
+        return logs
