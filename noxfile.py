@@ -83,6 +83,24 @@ def bench(session: nox.Session) -> None:
         session.run("python", f"examples/benchmarks/{name}.py")
 
 
+@nox.session(python="3.13")
+def compiled(session: nox.Session) -> None:
+    """Count the bytes, kernels and branches of steps compiled for an absent H100."""
+    install(session, "compiled")
+    session.run("python", "examples/benchmarks/compiled.py")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """On an NVIDIA GPU, print the timed tables, with PyTorch's, and run the tests."""
+    install(session, "test", "bench", "gpu")
+    # JAX must fail if it finds no GPU, and leave memory for PyTorch and the workers.
+    session.env.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    for name in "steps", "pytorch", "zoo", "matrix", "precision":
+        session.run("python", f"examples/benchmarks/{name}.py")
+    session.run(*PYTEST, *session.posargs)
+
+
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/."""

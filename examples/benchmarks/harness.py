@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import math
 import statistics
 import time
 
@@ -15,6 +16,8 @@ import rich
 from rich.table import Table
 
 import eqopt
+
+GPT2_SMALL = 768, 12, 50257  # width, depth and vocabulary
 
 
 def is_quick(description, argv=None):
@@ -33,14 +36,8 @@ def randomized(tree, seed=0, scale=0.02):
     return jax.tree.map(draw, tree)
 
 
-def transformer(quick=False, dtype=jnp.float32):
-    """A transformer's weights: GPT-2 small on an accelerator, 7M numbers on a CPU."""
-    if quick:
-        width, depth, vocabulary = 32, 1, 64
-    elif jax.default_backend() == "cpu":
-        width, depth, vocabulary = 384, 4, 256
-    else:
-        width, depth, vocabulary = 768, 12, 50257
+def shapes(width, depth, vocabulary, dtype=jnp.float32):
+    """A transformer's weights, abstract."""
 
     def linear(n_out, n_in):
         return {"weight": (n_out, n_in), "bias": (n_out,)}
@@ -52,14 +49,21 @@ def transformer(quick=False, dtype=jnp.float32):
         "down": linear(width, 4 * width),
         "norms": [(width,), (width,)],
     }
-    shapes = {"embed": (vocabulary, width), "blocks": [block] * depth}
-    return randomized(
-        jax.tree.map(
-            lambda shape: jax.ShapeDtypeStruct(shape, dtype),
-            shapes,
-            is_leaf=lambda x: isinstance(x, tuple),
-        )
+    return jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(shape, dtype),
+        {"embed": (vocabulary, width), "blocks": [block] * depth},
+        is_leaf=lambda x: isinstance(x, tuple),
     )
+
+
+def transformer(quick=False, dtype=jnp.float32):
+    """A transformer's weights: GPT-2 small on an accelerator, 7M numbers on a CPU."""
+    sizes = (384, 4, 256) if jax.default_backend() == "cpu" else GPT2_SMALL
+    return randomized(shapes(*(32, 1, 64) if quick else sizes, dtype))
+
+
+def matrices(params):
+    return [x for x in jax.tree.leaves(params["blocks"]) if x.ndim == 2]
 
 
 def size(tree):
@@ -84,10 +88,10 @@ def stepper(opt, **extra):
 
 @dataclasses.dataclass
 class Result:
-    trace_seconds: float
-    compile_seconds: float  # tracing included
-    temp_bytes: float  # for each parameter
-    state_bytes: float  # for each parameter
+    trace_seconds: float = math.nan
+    compile_seconds: float = math.nan  # tracing included
+    temp_bytes: float = math.nan  # for each parameter
+    state_bytes: float = math.nan  # for each parameter
     samples: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -101,11 +105,12 @@ class Result:
         return statistics.median(theirs / ours for ours, theirs in pairs)
 
 
-def measure(opts, params, *, grads=None, calls=8, rounds=21, **extra):
+def measure(opts, params, *, grads=None, foreign=None, calls=8, rounds=21, **extra):
     """Time a dict of optimizers' steps, jitted and donated. Returns their `Result`s.
 
     They take turns, so that a change in the machine's speed falls on all alike. Each
     sample is the mean of `calls` steps: make that a multiple of any cycle's length.
+    `foreign` names functions of other libraries, which take `calls` steps and wait.
     """
     grads = randomized(params, seed=1) if grads is None else grads
     steps, carries, results = {}, {}, {}
@@ -123,12 +128,18 @@ def measure(opts, params, *, grads=None, calls=8, rounds=21, **extra):
             steps[name].memory_analysis().temp_size_in_bytes / size(params),
             nbytes(carries[name][1]) / size(params),
         )
+
+    def run(name, calls):
+        for _ in range(calls):
+            carries[name] = steps[name](grads, *carries[name])
+        jax.block_until_ready(carries[name])
+
+    runs = {name: functools.partial(run, name) for name in opts} | (foreign or {})
+    results |= {name: Result() for name in runs if name not in opts}
     for _ in range(rounds + 1):
-        for name, step in steps.items():
-            carry, start = carries[name], time.perf_counter()
-            for _ in range(calls):
-                carry = step(grads, *carry)
-            carries[name] = jax.block_until_ready(carry)
+        for name, take_steps in runs.items():
+            start = time.perf_counter()
+            take_steps(calls)
             results[name].samples.append((time.perf_counter() - start) / calls)
     for result in results.values():
         del result.samples[0]  # the warm-up
@@ -154,9 +165,9 @@ def bandwidth(n):
     return 2 * nbytes(xs) / best
 
 
-def show(title, columns, rows):
+def show(title, columns, rows, device=None):
     """Print a table. Floats get three significant digits."""
-    device = jax.devices()[0].device_kind
+    device = device or jax.devices()[0].device_kind
     table = Table(*columns, title=title, caption=f"{device}, JAX {jax.__version__}")
     for row in rows:
         table.add_row(

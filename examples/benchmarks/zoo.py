@@ -35,12 +35,17 @@ def twins():
     return found
 
 
-def compare(cls, twin, params, rounds):
-    """Our result and Optax's."""
+def built(cls, twin):
+    """Our optimizer and Optax's, at their defaults."""
     keywords = inspect.signature(twin).parameters
     options = {name: x for name, x in REQUIRED.items() if name in keywords}
     key = {"key": 0} if "key" in keywords else {}
-    opts = {"eqopt": cls(**options), "optax": twin(**options, **key)}
+    return cls(**options), twin(**options, **key)
+
+
+def compare(cls, twin, params, rounds):
+    """Our result and Optax's."""
+    opts = dict(zip(["eqopt", "optax"], built(cls, twin), strict=True))
     results = harness.measure(opts, params, calls=4, rounds=rounds, value=jnp.ones(()))
     return results.values()
 

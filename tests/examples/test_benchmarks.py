@@ -3,11 +3,13 @@
 import importlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import eqopt
 import harness
+import hlo
 import race
 import steps
 from tests.helpers import assert_close, problem
@@ -15,11 +17,25 @@ from tests.helpers import assert_close, problem
 NAMES = ["leaves", "matrix", "precision", "precision_loss", "race", "steps", "zoo"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "compiled"])
 def test_a_trial_run_prints_a_table(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     importlib.import_module(name).main(["--quick"])
     assert "JAX" in capsys.readouterr().out
+
+
+def test_a_program_is_charged_for_what_it_reads_and_writes():
+    def counts(fn, path=max):
+        x = jnp.ones((4, 1000))
+        found = hlo.Program(jax.jit(fn).lower(x, x, 0).compile()).counts(path)
+        return round(found["bytes"] / x.nbytes, 2), found["branches"]
+
+    def branch(x, y, i):
+        return jax.lax.cond(i > 0, jnp.add, lambda x, y: -x, x, y)
+
+    assert counts(lambda x, y, i: x * y + x) == (3, 0)
+    assert counts(lambda x, y, i: x[0] + y[1]) == (0.75, 0)
+    assert (counts(branch), counts(branch, min)) == ((3, 1), (2, 1))
 
 
 GRAFT = eqopt.Graft(eqopt.Adam(1e-3), eqopt.SGD(0.1)), steps.hand_written_graft()
