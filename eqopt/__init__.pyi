@@ -2,6 +2,7 @@
 
 from . import compat as compat
 from . import control as control
+from . import extend as extend
 from . import schedules as schedules
 from . import select as select
 from . import testing as testing
@@ -17,15 +18,15 @@ from ._combinators.reorder import Reorder as Reorder
 from ._combinators.route import Route as Route
 from ._core.bridge import from_optax as from_optax
 from ._core.bridge import to_optax as to_optax
-from ._core.call import Step as Step
 from ._core.fields import Decay as Decay
 from ._core.fields import Fraction as Fraction
 from ._core.fields import Hyper as Hyper
 from ._core.fields import NonNegative as NonNegative
 from ._core.fields import Positive as Positive
-from ._core.layout import View as View
 from ._core.optimizer import AbstractOptimizer as AbstractOptimizer
 from ._core.state import AbstractCountedState as AbstractCountedState
+from ._core.step import Step as Step
+from ._core.views import View as View
 from ._optimizers.acprop import ACProp as ACProp
 from ._optimizers.adabelief import AdaBelief as AdaBelief
 from ._optimizers.adabelief import ScaleByBelief as ScaleByBelief

@@ -32,8 +32,9 @@ from optax import (
 from ._core.bridge import OptimizerLike, to_optax
 from ._core.masks import Mask, chosen
 from ._core.optimizer import AbstractOptimizer
+from ._core.state import upgraded
 from ._core.trees import leaves, only, trainable
-from ._typing import KeyPath, PyTree, checked
+from ._typing import KeyPath, PyTree, checked, promoting
 from ._wrappers import apply_if_finite as _finite
 from ._wrappers import conditional as _conditional
 from ._wrappers import masked as _masked
@@ -83,6 +84,7 @@ def _arrays(tree: PyTree, numbers: Any = float | complex) -> PyTree:
     )
 
 
+@promoting
 def _as_wide_as(grads: PyTree, tree: PyTree) -> PyTree:
     """Promote `tree`, so that what takes its dtypes does not round the gradients."""
     given = leaves(trainable(grads))
@@ -113,7 +115,7 @@ def _transformation(
     ) -> tuple[PyTree, Any]:
         updates, state = _arrays(updates), _arrays(state, int | float)
         if ours is not None and isinstance(state, theirs):
-            state = ours(**state._asdict())
+            state = upgraded(ours(**state._asdict()))
         params = _as_wide_as(updates, _arrays(params))
         updates, state = opt.update(updates, state, params, **extra_args)
         return updates, outward(state)
@@ -238,7 +240,8 @@ else:  # whatever takes Optax's own must recognise a subclass
 class MultiSteps(_OptaxMultiSteps):
     """`eqopt.MultiSteps`: accumulate gradients, and run `opt` once on every `k`.
 
-    It has Optax's `has_updated`, `gradient_transformation` and `inner_opt`.
+    It has Optax's `has_updated`, `gradient_transformation` and `inner_opt`. Optax's
+    state has no room for the window's loss, so `value` is the last call's.
 
     Args:
         opt: An Optax transformation or an optimizer.

@@ -24,7 +24,7 @@ from ._core.fields import (
     Number,
     Schedule,
 )
-from ._typing import checked
+from ._typing import checked, promoting
 
 __all__ = [
     "Constant",
@@ -100,6 +100,7 @@ class Constant(AbstractChecked):
     value: _Value
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         return jnp.full_like(_float(count), self.value)
 
@@ -127,6 +128,7 @@ class Linear(AbstractChecked):
     transition_begin: _NonNegative = 0
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         done = _progress(count, self.transition_begin, self.transition_steps)
         return _mix(self.init_value, self.end_value, done)
@@ -160,6 +162,7 @@ class Polynomial(AbstractChecked):
     transition_begin: _NonNegative = 0
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         done = _progress(count, self.transition_begin, self.transition_steps)
         return _mix(self.end_value, self.init_value, _power(1 - done, self.power))
@@ -192,6 +195,7 @@ class Cosine(AbstractChecked):
     exponent: _NonNegative = 1.0
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         left = _half_cosine(_progress(count, 0, self.decay_steps))
         return self.init_value * _mix(self.alpha, 1, _power(left, self.exponent))
@@ -218,6 +222,7 @@ class WarmupConstant(AbstractChecked):
     warmup_steps: _NonNegative
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         done = _progress(count, 0, self.warmup_steps)
         return _mix(self.init_value, self.peak_value, done)
@@ -262,6 +267,7 @@ class WarmupCosine(AbstractChecked):
             )
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         warmup = self.warmup_steps
         rising = _mix(self.init_value, self.peak, _progress(count, 0, warmup))
@@ -305,6 +311,7 @@ class WarmupStableDecay(AbstractChecked):
             )
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         warmed = _progress(count, 0, self.warmup_steps)
         done = _progress(count, self.total_steps - self.decay_steps, self.decay_steps)
@@ -340,6 +347,7 @@ class Exponential(AbstractChecked):
     end_value: _Value | None = None
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         elapsed = jnp.maximum(_float(count) - self.transition_begin, 0)
         if self.staircase:
@@ -381,6 +389,7 @@ class OneCycle(AbstractChecked):
     final_div_factor: _Positive = 1e4
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         top = self.pct_start * self.transition_steps // 1
         first = self.peak_value / self.div_factor
@@ -439,6 +448,7 @@ class Piecewise(AbstractChecked):
         self.interpolate_type = interpolate_type
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         value = jnp.full_like(_float(count), self.init_value)
         spans = itertools.pairwise((0, *self.boundaries))
@@ -507,6 +517,7 @@ class Join(AbstractChecked):
         self.boundaries = tuple(boundaries)
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         return _join(self.schedules, self.boundaries, count)
 
@@ -560,6 +571,7 @@ class Restarts(AbstractChecked):
         self.cycles = tuple(cycles)
 
     @checked
+    @promoting
     def __call__(self, count: _Count) -> Array:
         ends = itertools.accumulate(cycle.total_steps for cycle in self.cycles[:-1])
         return _join(self.cycles, tuple(ends), count)

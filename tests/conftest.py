@@ -9,6 +9,8 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests run tiny programs once or twice, so their time is all tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -21,7 +23,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="run the grids in full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole"):
+        items[:] = [item for item in items if not item.get_closest_marker("whole")]
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "whole: outside the sample of a grid")
     # A folder for each worker, since JAX's cache is not safe for two writers.
     folder = config.rootpath / ".pytest_cache" / f"jax-{jax.__version__}"
     worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")

@@ -5,8 +5,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+
+from eqopt._typing import promoting
+
+# The tests forbid implicit promotion, which Optax and other references rely on.
+lenient = promoting
 
 SHAPES = {"w": (4, 3), "b": (3,)}
+
+
+def sampled(cases, n):
+    """The cases of a grid, of which all but a seeded `n` run only with `--whole`."""
+    chosen = set(np.random.default_rng(0).permutation(len(cases))[:n])
+    return [
+        pytest.param(*case, marks=() if i in chosen else pytest.mark.whole)
+        for i, case in enumerate(cases)
+    ]
 
 
 def f32(x):
@@ -43,6 +58,7 @@ def run(opt, params, grads, state=None, **extra):
     return params, state
 
 
+@lenient
 def run_optax(tx, params, grads, **extra):
     @jax.jit
     def step(grad, params, state):

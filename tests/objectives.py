@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tests.helpers import problem
+from tests.helpers import lenient, problem
 
 
 def loss(p):
     """Convex, coupled, and badly enough scaled not to be solved in twenty steps."""
     scales = jnp.geomspace(0.05, 3, 12).reshape(4, 3)
-    gap = scales * p["w"] + p["b"] - 1
+    gap = scales * p["w"] + p["b"][None] - 1
     return jnp.sum(jnp.logaddexp(gap, -gap) - 0.6) + jnp.sum(p["b"] ** 2) / 2
 
 
@@ -32,6 +32,7 @@ def follow(opt, extras=()):
     return _follow(opt.init, opt.step, extras)
 
 
+@lenient
 def follow_optax(tx, extras=()):
     def step(grads, params, state, **extra):
         updates, state = tx.update(grads, state, params, **extra)

@@ -7,6 +7,7 @@ import pytest
 
 import eqopt
 from eqopt import select
+from tests.helpers import lenient
 
 from .helpers import assert_close, problem
 
@@ -29,6 +30,7 @@ def loss(params):
     return sum(jnp.sum((x - 1) ** 2) for x in jax.tree.leaves(params))
 
 
+@lenient
 def train(tx, params, steps, state=None):
     def step(carry, _):
         params, state = carry

@@ -10,6 +10,7 @@ import pytest
 
 import eqopt
 from eqopt import compat
+from tests.helpers import lenient
 
 from .helpers import arrays, assert_close, mlp, problem, random_like
 
@@ -56,7 +57,7 @@ def trace(tx, params, grads, **extra):
     """The updates and the state after each gradient."""
 
     def step(state, grad):
-        updates, state = tx.update(grad, state, params, **extra)
+        updates, state = lenient(tx.update)(grad, state, params, **extra)
         return state, (updates, state)
 
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *grads)
@@ -87,7 +88,9 @@ def test_updates_and_states_are_optaxs(name):
 def test_python_floats_are_weights(name):
     w = {"w": 1.0, "b": 2.0}
     ours, theirs = (PROGRAMS[name](m) for m in (compat, optax))
-    assert_same(ours.update(w, ours.init(w), w), theirs.update(w, theirs.init(w), w))
+    assert_same(
+        ours.update(w, ours.init(w), w), lenient(theirs.update)(w, theirs.init(w), w)
+    )
 
 
 def test_float32_gradients_of_16_bit_weights_are_not_rounded():

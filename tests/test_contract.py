@@ -3,7 +3,7 @@ import inspect
 import pytest
 
 import eqopt
-from eqopt._core.optimizer import within
+from eqopt.extend import within
 
 from .catalog import OPTIMIZERS
 

@@ -12,13 +12,24 @@ LAYERS = [
     "_typing",
     "control",
     "_core",
-    "select schedules _bases _transforms _combinators _precision tree _wrappers "
+    "_bases",
+    "extend select schedules",
+    "_precision",
+    "tree",
+    "_combinators _transforms _wrappers",
     "_optimizers",
     "_tools",
     "compat testing",
     "__init__",
 ]
 RANKS = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
+ALGORITHMS = "_optimizers", "_transforms", "_wrappers"
+MATHS = [
+    f"_core.{x}"
+    for x in ["arrays", "fields", "norm", "numerics", "random", "scalars", "trees"]
+]
+# Four choose leaves or their places, and MultiSteps codes its own accumulator.
+EXCEPTIONS = "flatten", "freeze", "masked", "shard_state", "multi_steps"
 
 USER = """
 import equinox as eqx
@@ -38,17 +49,32 @@ eqopt.AdamW(eqopt.schedules.WarmupCosine(1e-3, 10, 100), weight_dcay=0.1)
 """
 
 
-def test_imports_point_one_way():
-    upward = []
+def imports():
+    """Each module of the package, and each that it imports, without `eqopt.`."""
     for path in ROOT.glob("eqopt/**/*.py"):
         *package, _ = parts = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
                 relative = "." * node.level + (node.module or node.names[0].name)
                 target = importlib.util.resolve_name(relative, ".".join(package))
-                if RANKS[target.split(".")[1]] > RANKS[parts[1]]:
-                    upward.append((parts, target))
-    assert upward == []
+                yield ".".join(parts[1:]), target.removeprefix("eqopt.")
+
+
+def test_imports_point_one_way():
+    def rank(module):
+        return RANKS[module.partition(".")[0]]
+
+    assert [pair for pair in imports() if rank(pair[1]) > rank(pair[0])] == []
+
+
+def test_algorithms_import_only_extend_and_shared_maths():
+    allowed = ("extend", "control", "select", "_typing", *ALGORITHMS, *MATHS)
+    private = {
+        module
+        for module, target in imports()
+        if module.startswith(ALGORITHMS) and not target.startswith(allowed)
+    }
+    assert private == {f"_wrappers.{name}" for name in EXCEPTIONS}
 
 
 def test_importing_starts_no_backend():

@@ -2,27 +2,33 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from .._core.arrays import cast_like, place_with, widen, working_dtype
-from .._core.call import Call, Step
-from .._core.fields import resolve_schedules
+from .._core.call import Call
+from .._core.layout import Layout
 from .._core.numerics import bounded
+from .._core.objective import Objective
 from .._core.optimizer import AbstractStage
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.tail import Tail
-from .._core.trees import dotted, is_none
-from .._typing import KeyPath, PyTree
+from .._core.state import AbstractCountedState, Role, age, declarations, fields_of
+from .._core.step import Step
+from .._core.trees import is_none
+from .._typing import KeyPath, Params, PyTree, Updates
 from ..control import in_jit
+from .context import Context
+from .hooked import AbstractHooked
 
 Counted = TypeVar("Counted", bound=AbstractCountedState)
+
+_BY_LEAF = Role.LIKE_WEIGHTS, Role.COPY, Role.SUMMARY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,62 +38,124 @@ class Leaf:
     Attributes:
         t: The number of this step, from 1, as a float. Use it to correct bias: a leaf
             that joined a run late counts from when it joined.
-        index: The leaf's position in the tree, for drawing random numbers.
+        index: The leaf's position in the tree.
         weight_decay: This leaf's decay after the mask, or `None` if it has none.
+        layout: How it is read as matrices; `None` if it is empty or its view is `None`.
+        masks: The names of those of the rule's mask fields that pick it.
     """
 
     t: Float[Array, ""]
     index: Int[Array, ""]
     weight_decay: Any
     _param: Callable[[], Array]
+    layout: Layout | None = None
+    masks: frozenset[str] = frozenset()
+    _context: Context = cast(Any, None)
 
     @property
     def param(self) -> Inexact[Array, "..."]:
         """The weight. Reading it makes `params` a required argument of `update`."""
         return self._param()
 
+    @property
+    def key(self) -> PRNGKeyArray:
+        """A random key, new for each leaf and step. See `Random`."""
+        return jax.random.fold_in(self._context.key, self.index)
 
-def _slots(cls: type[AbstractCountedState]) -> list[str]:
-    names = (f.name for f in dataclasses.fields(cls) if not f.metadata.get("shared"))
-    return [name for name in names if name not in ("count", "start")]
+    @property
+    def extra(self) -> Mapping[str, Any]:
+        """The call's keyword arguments."""
+        return self._context.extra
+
+    @property
+    def objective(self) -> Objective:
+        """The loss that the gradients belong to."""
+        return self._context.objective
 
 
 def scatter(state: Counted, structure: Any) -> list[Counted]:
     """One state for each leaf or hole of `structure`, from a state of trees."""
-    cls = type(state)
-    rows = {name: structure.flatten_up_to(getattr(state, name)) for name in _slots(cls)}
+    trees = fields_of(state, *_BY_LEAF).items()
+    rows = {name: structure.flatten_up_to(tree) for name, tree in trees}
+    blank: dict[str, Any] = dict.fromkeys(declarations(type(state)))
     return [
-        cls(**{name: row[i] for name, row in rows.items()})
+        type(state)(**blank | {name: row[i] for name, row in rows.items()})
         for i in range(structure.num_leaves)
     ]
 
 
-def gather(
-    cls: type[Counted], states: list[Counted | None], structure: Any, **shared: Any
-) -> Counted:
-    """The inverse of `scatter`."""
+def gather(states: list[Counted | None], structure: Any, shared: Counted) -> Counted:
+    """The inverse of `scatter`. What belongs to no leaf is that of `shared`."""
 
     def tree(name: str) -> PyTree:
         return structure.unflatten(s if s is None else getattr(s, name) for s in states)
 
-    return cls(**{name: tree(name) for name in _slots(cls)}, **shared)
+    trees = {name: tree(name) for name in fields_of(shared, *_BY_LEAF)}
+    return dataclasses.replace(shared, **trees)
 
 
-def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, ""]:
-    """How often the stage has run since the leaf at `path` joined it."""
-    start = state.start.get(dotted(path)) if state.start else None
-    return state.count if start is None else state.count - start
+class AbstractByLeaf(AbstractHooked[Counted], AbstractStage[Counted]):
+    """A stage whose hooks take one leaf's gradient and state.
 
+    Attributes:
+        bounds_gradients: By default gradients are clamped to about 1e18 in float32, so
+            that their squares are finite. Set it to `False` if the rule takes none.
+    """
 
-class AbstractLeafwise(AbstractStage[Counted]):
-    """An algorithm that treats each leaf alone."""
-
-    # Whether gradients are clamped to where their squares are finite.
     bounds_gradients: ClassVar[bool] = True
+
+    def _on_leaves(
+        self,
+        hook: Callable[[Array, Counted, Leaf, Array], tuple[Any, Counted]],
+        context: Context,
+    ) -> Callable[[int, KeyPath, Array, Counted, Array], tuple[Any, Counted]]:
+        """`hook(grad, state, leaf, weight)`, traced once for each sort of leaf."""
+        params, model, state = context._params, context._model, context._state
+        layouts, members = self._layouts(params, model), self._mask_members(model)
+        if decaying := self._decaying(params, model):
+            context._call.need_params(self)
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def run(
+            sort: Any, grad: Array, old: Counted, weight: Array, t: Array, index: Any
+        ) -> tuple[Any, Counted]:
+            def param() -> Array:
+                context._call.need_params(self)
+                return widen(weight)
+
+            decays, layout, masks = sort
+            grad = grad.astype(working_dtype(weight))
+            t = t.astype(jnp.finfo(grad.dtype).dtype)
+            decay = self._optional_field("weight_decay") if decays else None
+            leaf = Leaf(t, index, decay, param, layout, masks, context)
+            shared = fields_of(state, Role.SHARED, Role.KEY)
+            result, new = hook(grad, dataclasses.replace(old, **shared), leaf, weight)
+            new = dataclasses.replace(new, **dict.fromkeys(shared))
+            return result, jax.tree.map(cast_like, new, old)
+
+        common = state.count.astype(float) + 1
+
+        def on_leaf(
+            i: int, path: KeyPath, grad: Array, old: Counted, weight: Array
+        ) -> tuple[Any, Counted]:
+            masks = frozenset(name for name in members if path in members[name])
+            t = age(state, path).astype(float) + 1 if state.start else common
+            sort = path in decaying, layouts.get(path), masks
+            return run(sort, grad, old, weight, t, np.int32(i))
+
+        return on_leaf
+
+
+class AbstractLeafwise(AbstractByLeaf[Counted]):
+    """The hooks of `AbstractRule` and `AbstractLeafTransform`, for a mixin of both."""
 
     @abc.abstractmethod
     def init_leaf(self, param: Inexact[Array, "..."]) -> Counted:
         """The state of one leaf. A 16-bit weight arrives as float32."""
+
+    def adapt_state(self, state: Counted, layout: Layout | None) -> Counted:
+        """Change what `init_leaf` gave, if it depends on the leaf's layout."""
+        return state
 
     @abc.abstractmethod
     def direction(
@@ -98,84 +166,57 @@ class AbstractLeafwise(AbstractStage[Counted]):
         Schedules among the fields of `self` have been replaced by their values.
         """
 
-    def _init_leaves(self, params: PyTree) -> Counted:
-        rule = resolve_schedules(self, zero_count())
+    @abc.abstractmethod
+    def _bare_direction(self, direction: Array, leaf: Leaf) -> Array | Step:
+        """What becomes of a bare direction."""
 
-        def init(weight: Array) -> Counted:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> Counted:
+        rule, layouts = self._before_init(model), self._layouts(params, model)
+
+        def init(layout: Layout | None, weight: Array) -> Counted:
             weight = widen(weight)
-            return jax.tree.map(lambda x: place_with(x, weight), rule.init_leaf(weight))
-
-        weights, structure = jax.tree.flatten(params, is_leaf=is_none)
-        # While tracing, this traces `init` once for each shape and not for each leaf.
-        run = jax.jit(init) if in_jit() else init
-        states = [None if weight is None else run(weight) for weight in weights]
-        sample = next(filter(None, states), None) or init(jnp.zeros(()))
-        return gather(type(sample), states, structure, count=zero_count())
-
-    def _apply_leaves(
-        self,
-        grads: PyTree,
-        state: Counted,
-        params: PyTree,
-        call: Call,
-        tail: Tail | None,
-    ) -> tuple[PyTree, Counted]:
-        """Run the rule, whose schedules are evaluated, on each leaf with a gradient."""
-
-        # Compiled, so that it is traced once for each shape and not for each leaf.
-        @eqx.filter_jit
-        def run(
-            grad: Array,
-            old: Counted,
-            weight: Array,
-            t: Array,
-            index: Any,
-            decay: Any,
-        ) -> tuple[Array | Step, Counted]:
-            def param() -> Array:
-                call.need_params(self)
-                return widen(weight)
-
-            grad = grad.astype(working_dtype(weight))
-            t = t.astype(jnp.finfo(grad.dtype).dtype)
-            result, new = self.direction(
-                bounded(grad) if self.bounds_gradients else grad,
-                dataclasses.replace(old, count=state.count),
-                Leaf(t, index, decay, param),
+            state = jax.tree.map(
+                lambda x: place_with(x, weight), rule.init_leaf(weight)
             )
-            if tail is not None and not isinstance(result, Step):
-                result = Step(result, tail.learning_rate, decay)
-            new = dataclasses.replace(new, count=None)
-            return call.finish(result, weight), jax.tree.map(cast_like, new, old)
+            return rule.adapt_state(state, layout)
 
+        pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_none)
+        # While tracing, this traces `init` once for each shape and not for each leaf.
+        run = jax.jit(init, static_argnums=0) if in_jit() else init
+        states = [w if w is None else run(layouts.get(path), w) for path, w in pairs]
+        sample = next(filter(None, states), None) or init(None, jnp.zeros(()))
+        return self._first_state(gather(states, structure, sample), key)
+
+    def _apply(
+        self, grads: Updates, state: Counted, params: Params, call: Call
+    ) -> tuple[PyTree, Counted]:
+        rule = self._at_step(state)
+
+        def hook(grad: Array, old: Counted, leaf: Leaf, weight: Array) -> Any:
+            grad = bounded(grad) if rule.bounds_gradients else grad
+            result, new = rule.direction(grad, old, leaf)
+            if not isinstance(result, Step):
+                result = rule._bare_direction(result, leaf)
+            return call.finish(result, weight), new
+
+        run = rule._on_leaves(
+            hook, Context(rule, params, call.model, grads, state, call)
+        )
         pairs, structure = jax.tree.flatten_with_path(grads, is_leaf=is_none)
         weights, states = structure.flatten_up_to(params), scatter(state, structure)
         results: list[Any] = [None] * len(pairs)
-        common = state.count + 1.0
         for i, (path, grad) in enumerate(pairs):
             if grad is not None:
-                t = age(state, path) + 1.0 if state.start else common
-                decay = None if tail is None else tail.decay(path)
-                results[i], states[i] = run(
-                    grad, states[i], weights[i], t, np.int32(i), decay
-                )
-        shared = dict(count=increment(state.count), start=state.start)
-        state = gather(type(state), [*states], structure, **shared)
-        return structure.unflatten(results), state
+                results[i], states[i] = run(i, path, grad, states[i], weights[i])
+        new = gather([*states], structure, state)
+        return structure.unflatten(results), self._next_state(new, state)
 
 
-class AbstractScaling(AbstractLeafwise[Counted]):
-    """A rule as a stage of a `Chain`: it gives its direction, with no tail."""
+class AbstractLeafTransform(AbstractLeafwise[Counted]):
+    """A transform that is stated for one leaf. The next stage gets its `direction`."""
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Counted:
-        return self._init_leaves(params)
-
-    def _apply(
-        self, grads: PyTree, state: Counted, params: PyTree, call: Call
-    ) -> tuple[PyTree, Counted]:
-        return resolve_schedules(self, state.count)._apply_leaves(
-            grads, state, params, call, None
-        )
+    def _bare_direction(self, direction: Array, leaf: Leaf) -> Array:
+        return direction
 
 
 class AbstractRule(AbstractLeafwise[Counted]):
@@ -187,11 +228,9 @@ class AbstractRule(AbstractLeafwise[Counted]):
 
     Attributes:
         learning_rate: $\eta$.
-        weight_decay: $\lambda$.
-        mask: The leaves that decay, or `None` for all.
+        weight_decay: $\lambda$, if the class has this field.
+        mask: Likewise, the leaves that decay, or `None` for all.
         flattenable: Set it to `True` if the rule is elementwise, to allow `Flatten`.
-        bounds_gradients: By default gradients are clamped to about 1e18 in float32, so
-            that their squares are finite. Set it to `False` if the rule takes none.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -201,8 +240,6 @@ class AbstractRule(AbstractLeafwise[Counted]):
         >>> class Sign(eqopt.AbstractRule[SignState]):
         ...     learning_rate: eqopt.NonNegative
         ...     b1: eqopt.Decay = 0.9
-        ...     weight_decay: eqopt.NonNegative = 0.0
-        ...     mask: object = None
         ...
         ...     def init_leaf(self, param):
         ...         return SignState(jnp.zeros_like(param))
@@ -216,18 +253,9 @@ class AbstractRule(AbstractLeafwise[Counted]):
     """
 
     learning_rate: eqx.AbstractVar[Any]
-    weight_decay: eqx.AbstractVar[Any]
-    mask: eqx.AbstractVar[Any]
 
-    _descends: ClassVar[bool | None] = True
+    descends: ClassVar[bool | None] = True
+    gives_step: ClassVar[bool] = True
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Counted:
-        Tail.of(self, params, model)  # a mask that does not fit fails now
-        return self._init_leaves(params)
-
-    def _apply(
-        self, grads: PyTree, state: Counted, params: PyTree, call: Call
-    ) -> tuple[PyTree, Counted]:
-        rule = resolve_schedules(self, state.count)
-        tail = Tail.during(call, rule, params)
-        return rule._apply_leaves(grads, state, params, call, tail)
+    def _bare_direction(self, direction: Array, leaf: Leaf) -> Step:
+        return Step(direction, self.learning_rate, leaf.weight_decay)

@@ -1,26 +1,55 @@
-"""The base of stages that see a whole tree of updates, and remember nothing."""
+"""The base of stages that turn a whole tree of gradients into another."""
 
 import abc
+from typing import TypeVar, cast
 
+import equinox as eqx
 from jaxtyping import Array
 
+from .._core.arrays import cast_like
 from .._core.call import Call
-from .._core.fields import resolve_schedules
 from .._core.optimizer import AbstractStage
-from .._core.state import CountState, increment, zero_count
-from .._typing import PyTree
+from .._core.state import AbstractState, CountState
+from .._core.trees import each
+from .._typing import Params, PyTree, Updates
+from .context import Context, InitContext
+from .hooked import AbstractHooked
+
+State = TypeVar("State", bound=AbstractState)
 
 
-class AbstractStateless(AbstractStage[CountState]):
+class AbstractTransform(AbstractHooked[State], AbstractStage[State]):
+    """The base of a stage of a `Chain` that changes the gradients, or the updates.
+
+    A 16-bit gradient arrives as it is, so that a norm reads half the bytes: `widen` it
+    before any arithmetic. With `gives_weights`, the result is the next weights.
+    """
+
+    def init_state(self, context: InitContext) -> State:
+        """The state, without its count. By default it is a `CountState`."""
+        return cast(State, CountState())
+
     @abc.abstractmethod
-    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
-        """The results in the form that is wanted. Schedules have been evaluated."""
+    def transform(
+        self, grads: Updates, state: State, context: Context
+    ) -> tuple[Updates, State]:
+        """What the next stage gets, with the holes of `grads`, and the next state.
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> CountState:
-        return CountState(count=zero_count())
+        Where the state is returned with a hole, it stays as it was. Schedules among the
+        fields of `self` have been replaced by their values.
+        """
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+        stage = self._before_init(model)
+        state = stage.init_state(InitContext(stage, params, model, key))
+        return self._first_state(state, key)
 
     def _apply(
-        self, grads: PyTree, state: CountState, params: PyTree, call: Call
-    ) -> tuple[PyTree, CountState]:
-        results = resolve_schedules(self, state.count)._transform(grads, params, call)
-        return results, CountState(count=increment(state.count))
+        self, grads: Updates, state: State, params: Params, call: Call
+    ) -> tuple[PyTree, State]:
+        stage = self._at_step(state)
+        context = Context(stage, params, call.model, grads, state, call)
+        results, new = stage.transform(grads, state, context)
+        new = eqx.combine(each(cast_like, self._next_state(new, state), state), state)
+        emit = call.emit_weights if self.gives_weights else call.emit
+        return emit(results, params), new

@@ -2,19 +2,24 @@
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 from jaxtyping import Array
 
-from .._bases.wrapper import check_single_stream
 from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call, merge, split_key
+from .._core.call import Call
 from .._core.masks import Paths
-from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
+from .._core.node import Part
+from .._core.optimizer import (
+    AbstractOptimizer,
+    AbstractSingleStream,
+    check_single_stream,
+)
+from .._core.random import split_key
+from .._core.step import merge
 from .._core.trees import only
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
 
@@ -33,8 +38,17 @@ def as_branch(outer: object, x: OptimizerLike | None) -> AbstractOptimizer[Any] 
 
 
 class AbstractGrouped(AbstractSingleStream[State]):
+    _is_plumbing: ClassVar[bool] = True
+
+    @property
+    def gives_step(self) -> bool:
+        branches = jax.tree.leaves(
+            self, lambda x: x is not self and isinstance(x, AbstractOptimizer)
+        )
+        return all(branch.gives_step for branch in branches)
+
     @abc.abstractmethod
-    def _groups(self, params: PyTree, model: PyTree) -> list[Group]:
+    def _groups(self, params: Params, model: PyTree) -> list[Group]:
         """The groups, whose paths cover `params` and do not overlap."""
 
     @abc.abstractmethod
@@ -45,7 +59,7 @@ class AbstractGrouped(AbstractSingleStream[State]):
     def _unpack(self, state: State) -> Sequence[Any]:
         """The inverse of `_pack`."""
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         groups = self._groups(params, model)
         keys = split_key(key, len(groups))
         return self._pack(
@@ -56,7 +70,7 @@ class AbstractGrouped(AbstractSingleStream[State]):
         )
 
     def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
+        self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
         results, states = [jax.tree.map(lambda _: None, params)], []
         groups = self._groups(params, call.model)
@@ -68,7 +82,7 @@ class AbstractGrouped(AbstractSingleStream[State]):
             states.append(inner)
         return merge(*results), self._pack(states)
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
         pairs = zip(self._groups(params, model), self._unpack(state), strict=True)
         return [
             Part(opt, inner, only(params, paths), str(name))

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from .._core.optimizer import AbstractOptimizer, within
-from .._typing import PyTree
+from .._core.node import within
+from .._core.optimizer import AbstractOptimizer
+from .._typing import Params, PyTree
 
 State = TypeVar("State")
 
@@ -19,7 +20,7 @@ def unpack(streams: PyTree, n: int) -> list[PyTree]:
     return [streams] * n if n == 1 or streams is None else list(streams)
 
 
-def supplied(params: PyTree, n: int) -> int:
+def supplied(params: Params, n: int) -> int:
     """How many streams a caller's `params` are, for a stage that takes `n`."""
     return n if isinstance(params, tuple) and len(params) == n else 1
 
@@ -33,7 +34,7 @@ def too_few(name: str, needs: int, has: int) -> ValueError:
 
 def check_not_owners(stages: Iterable[AbstractOptimizer[Any]], advice: str) -> None:
     for stage in within(list(stages)):
-        if stage._owns_weights:
+        if stage.owns_weights:
             name = type(stage).__name__
             raise ValueError(
                 f"{name} takes its result to be the next weights, so nothing may change"
@@ -46,7 +47,7 @@ class AbstractMultiStream(AbstractOptimizer[State]):
 
     flattenable: ClassVar[bool] = True
 
-    def _inputs(self, params: PyTree) -> list[PyTree]:
+    def _inputs(self, params: Params) -> list[PyTree]:
         if params is not None and supplied(params, self.n_in) != self.n_in:
             raise too_few(type(self).__name__, self.n_in, 1)
         return unpack(params, self.n_in)

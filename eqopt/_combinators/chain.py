@@ -1,17 +1,20 @@
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 from jaxtyping import Array
 
 from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call, Want, split_key
-from .._core.optimizer import AbstractOptimizer
-from .._core.trees import leaves, quoted
-from .._core.walk import Part
-from .._typing import PyTree
+from .._core.call import Call, Want
+from .._core.node import Part, within
+from .._core.objective import Objective
+from .._core.optimizer import AbstractOptimizer, AbstractStage
+from .._core.random import split_key
+from .._core.trees import leaves, only, quoted
+from .._typing import Params, PyTree, Updates
 from ._streams import (
     AbstractMultiStream,
     check_not_owners,
@@ -40,31 +43,50 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     """
 
     stages: tuple[AbstractOptimizer[Any], ...]
+    # Kept, since working them out on each use would be exponential in the nesting.
+    _streams: tuple[int, int] = eqx.field(static=True, repr=False)
+
+    _is_plumbing: ClassVar[bool] = True
 
     def __init__(self, *stages: OptimizerLike):
         self.stages = tuple(map(as_optimizer, stages))
+        changes = (stage.n_out - stage.n_in for stage in self.stages)
+        growth = list(itertools.accumulate(changes, initial=0))
+        pairs = zip(self.stages, growth, strict=False)
+        n_in = max([1, *(stage.n_in - grown for stage, grown in pairs)])
+        self._streams = n_in, n_in + growth[-1]
 
     def __check_init__(self) -> None:
         check_not_owners(self.stages[:-1], "Make {} the last stage, or wrap the Chain.")
+        for i, stage in enumerate(self.stages[:-1]):
+            for last in (x for x in within(stage) if x.gives_weights):
+                later = (
+                    x
+                    for x in within(self.stages[i + 1 :])
+                    if isinstance(x, AbstractStage)
+                )
+                if not all(x.gives_weights for x in later):
+                    raise ValueError(
+                        f"{type(last).__name__} sets the next weights, so it must come "
+                        "last in its Chain, after the optimizer."
+                    )
 
     @property
-    def n_in(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        pairs = zip(self.stages, self._growth(), strict=False)
-        return max([1, *(stage.n_in - grown for stage, grown in pairs)])
+    def n_in(self) -> int:
+        return self._streams[0]
 
     @property
-    def n_out(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.n_in + self._growth()[-1]
+    def n_out(self) -> int:
+        return self._streams[1]
 
-    def _growth(self) -> list[int]:
-        """By how much the stack has grown before each stage, and at the end."""
-        changes = (stage.n_out - stage.n_in for stage in self.stages)
-        return list(itertools.accumulate(changes, initial=0))
+    @property
+    def gives_step(self) -> bool:
+        return bool(self.stages) and self.stages[-1].gives_step
 
     def _name(self, i: int) -> str:
         return f"Stage {i} of the Chain, {type(self.stages[i]).__name__},"
 
-    def _weights(self, params: PyTree) -> Iterator[PyTree]:
+    def _weights(self, params: Params) -> Iterator[PyTree]:
         """The weights that each stage meets, and then those that are left."""
         stack = unpack(
             params, self.n_in if params is None else supplied(params, self.n_in)
@@ -76,10 +98,10 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             stack[: stage.n_in] = unpack(stage._carry(taken), stage.n_out)
         yield pack(stack)
 
-    def _carry(self, params: PyTree) -> PyTree:
+    def _carry(self, params: Params) -> PyTree:
         return list(self._weights(params))[-1]
 
-    def _check_streams(self, params: PyTree) -> None:
+    def _check_streams(self, params: Params) -> None:
         self._carry(params)
         if self.n_out != 1:
             raise ValueError(
@@ -88,27 +110,53 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             )
 
     def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+        self, params: Params, model: PyTree, key: Array | None
     ) -> tuple[Any, ...]:
         keys = split_key(key, len(self.stages))
         parts = zip(self.stages, self._weights(params), keys, strict=False)
         return tuple(stage._init(weights, model, k) for stage, weights, k in parts)
 
     def _apply(
-        self, grads: PyTree, state: tuple[Any, ...], params: PyTree, call: Call
+        self, grads: Updates, state: tuple[Any, ...], params: Params, call: Call
     ) -> tuple[PyTree, tuple[Any, ...]]:
         if call.want is not Want.UPDATES:
             _check_shapes(self._carry(params), params)
+        return self._through(len(state), grads, state, params, call)
+
+    def _through(
+        self, n: int, grads: Updates, state: tuple[Any, ...], params: Params, call: Call
+    ) -> tuple[PyTree, tuple[Any, ...]]:
+        """Run the first `n` stages."""
+
+        own = call.objective_for(self, only(params, leaves(grads)))
+
+        def objective(i: int) -> Objective:
+            """A gradient that stage `i` takes itself meets the stages before it too."""
+
+            def earlier(grads: Updates) -> Updates:
+                if any(
+                    stage.n_in != 1 or stage.n_out != 1 for stage in self.stages[:i]
+                ):
+                    raise ValueError(
+                        f"{self._name(i)} takes a gradient of its own, which cannot "
+                        "follow several streams. Put it around the Chain."
+                    )
+                plain = call.wanting(Want.UPDATES)
+                return self._through(i, grads, state, params, plain)[0]
+
+            return own.then(earlier) if i else call.objective
+
         stack, states, is_done = unpack(grads, self.n_in), [], False
-        for stage, old, weights, _ in self._parts(state, params, call.model):
-            assert stage is not None
+        for i, part in enumerate(self._parts(state, params, call.model)[:n]):
+            stage, weights = self.stages[i], part.params
             # The last stage finishes the job, so that any `cond` in it has the write.
-            is_done = len(states) == len(state) - 1 and _are_same(weights, params)
+            is_done = i == len(state) - 1 and _are_same(weights, params)
+            told = call.about(objective(i))
             results, new = stage._apply(
                 pack(stack[: stage.n_in]),
-                old,
+                part.state,
                 weights,
-                call if is_done else call.wanting(Want.UPDATES),
+                told if is_done else told.wanting(Want.UPDATES),
             )
             stack[: stage.n_in] = unpack(results, stage.n_out)
             states.append(new)
@@ -117,12 +165,12 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         return call.emit(pack(stack), params), tuple(states)
 
     def _parts(
-        self, state: tuple[Any, ...], params: PyTree, model: PyTree
+        self, state: tuple[Any, ...], params: Params, model: PyTree
     ) -> Sequence[Part]:
         return list(map(Part, self.stages, state, self._weights(params)))
 
 
-def _check_shapes(updates: PyTree, params: PyTree) -> None:
+def _check_shapes(updates: Updates, params: Params) -> None:
     shapes = {path: x.shape for path, x in leaves(updates).items()}
     for path, weight in leaves(params).items():
         if shapes.get(path) != weight.shape:

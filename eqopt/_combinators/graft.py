@@ -5,18 +5,21 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule
-from .._bases.wrapper import check_single_stream
 from .._core.arrays import widen, working_dtype
 from .._core.bridge import as_optimizer
-from .._core.call import Call, Step, Want
+from .._core.call import Call, Want
 from .._core.fields import is_zero
+from .._core.node import Part
 from .._core.norm import norm
 from .._core.numerics import divide
-from .._core.optimizer import AbstractOptimizer, AbstractSingleStream
+from .._core.optimizer import (
+    AbstractOptimizer,
+    AbstractSingleStream,
+    check_single_stream,
+)
+from .._core.step import Step
 from .._core.trees import each
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 from .parallel import Parallel
 
 
@@ -67,25 +70,25 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
         return Parallel(self.direction, self.magnitude)
 
     def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+        self, params: Params, model: PyTree, key: Array | None
     ) -> tuple[Any, Any]:
         return self._both()._init((params, params), model, key)
 
     def _apply(
-        self, grads: PyTree, state: tuple[Any, Any], params: PyTree, call: Call
+        self, grads: Updates, state: tuple[Any, Any], params: Params, call: Call
     ) -> tuple[PyTree, tuple[Any, Any]]:
         both = self._both()
-        are_rules = all(isinstance(opt, AbstractRule) for opt in both.branches)
+        has_steps = self.direction.gives_step and self.magnitude.gives_step
         streams, state = both._apply(
             (grads, grads),
             state,
             (params, params),
-            call.wanting(Want.STEPS if are_rules else Want.UPDATES),
+            call.wanting(Want.STEPS if has_steps else Want.UPDATES),
         )
         return call.emit(each(_rescale, params, *streams), params), state
 
     def _parts(
-        self, state: tuple[Any, Any], params: PyTree, model: PyTree
+        self, state: tuple[Any, Any], params: Params, model: PyTree
     ) -> Sequence[Part]:
         return [
             Part(self.direction, state[0], params, "direction"),

@@ -9,9 +9,9 @@ from jaxtyping import Array
 from .._core.arrays import cast_like, widen, working_dtype
 from .._core.call import Call
 from .._core.fields import Size
+from .._core.node import Part
 from .._core.trees import each
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream
 
 
@@ -34,9 +34,9 @@ class Merge(AbstractMultiStream[tuple[()]]):
     fn: Callable[..., Array]
     n_in: Size = eqx.field(static=True)
 
-    n_out: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
+    n_out: ClassVar[int] = 1
     flattenable: ClassVar[bool] = False
-    _descends: ClassVar[bool | None] = None
+    descends: ClassVar[bool | None] = None
 
     def __init__(self, fn: Callable[..., Array], n_in: int = 2):
         self.fn, self.n_in = fn, n_in
@@ -45,7 +45,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
         arrays = [widen(x) for x in xs if x is not None]
         return self.fn(*arrays) if len(arrays) == len(xs) else None
 
-    def _carry(self, params: PyTree) -> PyTree:
+    def _carry(self, params: Params) -> PyTree:
         def carry(weight: Array, *others: Array) -> Array:
             merged = jax.eval_shape(self._merge, weight, *others)
             if merged.shape != weight.shape:
@@ -56,17 +56,17 @@ class Merge(AbstractMultiStream[tuple[()]]):
 
         return each(carry, *self._inputs(params))
 
-    def _check_streams(self, params: PyTree) -> None:
+    def _check_streams(self, params: Params) -> None:
         self._inputs(params)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> tuple[()]:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> tuple[()]:
         return ()
 
     def _apply(
-        self, grads: PyTree, state: tuple[()], params: PyTree, call: Call
+        self, grads: Updates, state: tuple[()], params: Params, call: Call
     ) -> tuple[PyTree, tuple[()]]:
         merged = each(self._merge, *self._inputs(grads))
         return call.emit(merged, self._carry(params)), state
 
-    def _parts(self, state: tuple[()], params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: tuple[()], params: Params, model: PyTree) -> Sequence[Part]:
         return ()

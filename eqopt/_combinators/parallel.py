@@ -4,10 +4,11 @@ from typing import Any
 from jaxtyping import Array
 
 from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call, split_key
+from .._core.call import Call
+from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
-from .._core.walk import Part
-from .._typing import PyTree
+from .._core.random import split_key
+from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream, check_not_owners, pack, unpack
 
 
@@ -40,11 +41,11 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
         check_not_owners(self.branches, "Put {} around the whole, not in a branch.")
 
     @property
-    def n_in(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def n_in(self) -> int:
         return sum(branch.n_in for branch in self.branches)
 
     @property
-    def n_out(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def n_out(self) -> int:
         return sum(branch.n_out for branch in self.branches)
 
     def _deal(self, streams: PyTree) -> list[PyTree]:
@@ -55,22 +56,22 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
         pairs = zip(results, self.branches, strict=True)
         return pack([x for result, b in pairs for x in unpack(result, b.n_out)])
 
-    def _carry(self, params: PyTree) -> PyTree:
+    def _carry(self, params: Params) -> PyTree:
         pairs = zip(self.branches, self._deal(params), strict=True)
         return self._join([branch._carry(weights) for branch, weights in pairs])
 
-    def _check_streams(self, params: PyTree) -> None:
+    def _check_streams(self, params: Params) -> None:
         self._inputs(params)
 
     def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+        self, params: Params, model: PyTree, key: Array | None
     ) -> tuple[Any, ...]:
         keys = split_key(key, len(self.branches))
         parts = zip(self.branches, self._deal(params), keys, strict=True)
         return tuple(branch._init(weights, model, k) for branch, weights, k in parts)
 
     def _apply(
-        self, grads: PyTree, state: tuple[Any, ...], params: PyTree, call: Call
+        self, grads: Updates, state: tuple[Any, ...], params: Params, call: Call
     ) -> tuple[PyTree, tuple[Any, ...]]:
         parts = zip(
             self.branches, self._deal(grads), state, self._deal(params), strict=True
@@ -81,7 +82,7 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
         return self._join(results), states
 
     def _parts(
-        self, state: tuple[Any, ...], params: PyTree, model: PyTree
+        self, state: tuple[Any, ...], params: Params, model: PyTree
     ) -> Sequence[Part]:
         names = map(str, range(len(state)))
         return list(map(Part, self.branches, state, self._deal(params), names))

@@ -8,7 +8,7 @@ from .._core.masks import Labels, as_labels
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractState
 from .._core.trees import leaves, quoted
-from .._typing import PyTree
+from .._typing import Params, PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 
 
@@ -48,7 +48,7 @@ class Partition(AbstractGrouped[PartitionState]):
         }
         self.param_labels = as_labels(param_labels)
 
-    def _groups(self, params: PyTree, model: PyTree) -> list[Group]:
+    def _groups(self, params: Params, model: PyTree) -> list[Group]:
         labels = self.param_labels.of(model)
         members = {label: set() for label in self.transforms}
         for path in leaves(params):

@@ -7,8 +7,8 @@ from jaxtyping import Array
 
 from .._core.call import Call
 from .._core.fields import Size
-from .._core.walk import Part
-from .._typing import PyTree
+from .._core.node import Part
+from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream, pack
 
 
@@ -54,23 +54,23 @@ class Reorder(AbstractMultiStream[tuple[()]]):
                 )
 
     @property
-    def n_out(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def n_out(self) -> int:
         return len(self.output) if isinstance(self.output, tuple) else 1
 
-    def _carry(self, params: PyTree) -> PyTree:
+    def _carry(self, params: Params) -> PyTree:
         picked = jax.tree.map(self._inputs(params).__getitem__, self.output)
         return pack(picked) if isinstance(self.output, tuple) else picked
 
-    def _check_streams(self, params: PyTree) -> None:
+    def _check_streams(self, params: Params) -> None:
         self._inputs(params)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> tuple[()]:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> tuple[()]:
         return ()
 
     def _apply(
-        self, grads: PyTree, state: tuple[()], params: PyTree, call: Call
+        self, grads: Updates, state: tuple[()], params: Params, call: Call
     ) -> tuple[PyTree, tuple[()]]:
         return call.emit(self._carry(grads), self._carry(params)), state
 
-    def _parts(self, state: tuple[()], params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: tuple[()], params: Params, model: PyTree) -> Sequence[Part]:
         return ()

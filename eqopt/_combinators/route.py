@@ -9,7 +9,7 @@ from .._core.masks import AbstractSelector, as_mask, chosen
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractState
 from .._core.trees import leaves, quoted
-from .._typing import PyTree
+from .._typing import Params, PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 
 
@@ -60,7 +60,7 @@ class Route(AbstractGrouped[RouteState]):
         self.default = None if default is ... else as_branch(self, default)
         self.has_default = default is not ...
 
-    def _groups(self, params: PyTree, model: PyTree) -> list[Group]:
+    def _groups(self, params: Params, model: PyTree) -> list[Group]:
         groups, left = [], frozenset(leaves(params))
         for i, selector in enumerate(self.selectors):
             paths = left & chosen(selector, model)

@@ -18,6 +18,7 @@ def working_dtype(x: Any) -> jnp.dtype:
 
 
 def widen(x: ArrayLike) -> Array:
+    """`x` in at least float32."""
     return jnp.asarray(x, working_dtype(x))
 
 
@@ -64,6 +65,16 @@ def _tie(x: Array, weight: Array) -> Array:
 def zeros_like(weight: Array, dtype: Any = None) -> Array:
     """Zeros that lie where `weight` does, by default in its working dtype."""
     return place_with(jnp.zeros_like(weight, dtype or working_dtype(weight)), weight)
+
+
+def real_zeros_like(weight: Array) -> Array:
+    """As `zeros_like`, but real also for a complex weight, as a mean square is."""
+    return zeros_like(weight, jnp.finfo(working_dtype(weight)).dtype)
+
+
+def is_narrow(weight: Array) -> bool:
+    """Whether a step is rounded to fewer bits than it is computed in."""
+    return weight.dtype.itemsize < 4
 
 
 def _is_committed(x: Any) -> bool:

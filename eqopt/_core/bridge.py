@@ -1,6 +1,14 @@
-"""Optax's transformations as optimizers, and the other way round."""
+"""Optax's transformations as optimizers, and the other way round.
 
-from typing import Any, ClassVar, TypeAlias, cast
+An optimizer inside an Optax chain is a guest of the `FromOptax` around that chain. The
+two find each other while tracing, so that the guest sees the stored dtype, and the
+tools see the guest.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
 import equinox as eqx
 import jax
@@ -8,19 +16,85 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from .._typing import PyTree, checked
-from ..tree._params import map_param_trees
+from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
 from .arrays import cast_like, place_with, widen, working_dtype
 from .call import Call
+from .exact import AbstractRounding
+from .node import Part, within
 from .optimizer import AbstractOptimizer, AbstractStage
-from .trees import each, is_none, leaves, only
+from .slots import slots, states_in
+from .state import AbstractState
+from .trees import each, is_none, leaves, nodes, only
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
 
 
+def placeholder() -> PyTree:
+    """Optax's leafless stand-in for a model, which its own wrappers recognise."""
+    seen = []
+    optax.tree_map_params(lambda params: seen.append(params) or (), lambda x: x, ())
+    return seen[0]
+
+
 def _plugged(tree: PyTree, hole: Any) -> PyTree:
     return jax.tree.map(lambda x: hole if x is None else x, tree, is_leaf=is_none)
+
+
+class _Host(NamedTuple):
+    """The weights as they are stored, and each guest that has made a state for them."""
+
+    stored: dict[KeyPath, Array]
+    guests: list[Part]
+
+
+_HOST = contextvars.ContextVar[_Host | None]("host", default=None)
+
+
+@contextlib.contextmanager
+def _hosting(params: Params) -> Iterator[list[Part]]:
+    token = _HOST.set(host := _Host(leaves(params), []))
+    try:
+        yield host.guests
+    finally:
+        _HOST.reset(token)
+
+
+class _Guest:
+    """An optimizer behind Optax's two functions, which clients can hash."""
+
+    def __init__(self, opt: AbstractOptimizer[Any]):
+        self.opt = opt
+
+    def _stored(self, params: PyTree) -> PyTree:
+        """`params` in their stored dtypes, if a host widened them and it matters."""
+        host = _HOST.get()
+        rounds = (isinstance(x, AbstractRounding) for x in within(self.opt))
+        if host is None or not any(rounds):
+            return params
+        if not leaves(params).keys() <= host.stored.keys():
+            raise ValueError(
+                "An Optax wrapper, such as `flatten`, hides the weights' dtypes from "
+                "the eqopt optimizer in it, which rounds them. Put that one outside."
+            )
+        return jax.tree.map_with_path(
+            lambda path, w: w.astype(host.stored[path].dtype), params
+        )
+
+    def init(self, params: PyTree) -> OptState:
+        state = self.opt.init(self._stored(params))
+        if (host := _HOST.get()) is not None:
+            host.guests.append(Part(self.opt, state, params))
+        return state
+
+    def update(
+        self,
+        updates: Updates,
+        state: OptState,
+        params: PyTree = None,
+        **extra_args: Any,
+    ) -> tuple[Updates, OptState]:
+        return self.opt.update(updates, state, self._stored(params), **extra_args)
 
 
 class FromOptax(AbstractStage[Any]):
@@ -29,59 +103,86 @@ class FromOptax(AbstractStage[Any]):
     tx: optax.GradientTransformation = eqx.field(static=True)
 
     flattenable: ClassVar[bool] = True  # as in Optax, that is the user's word
-    _descends: ClassVar[bool | None] = None
+    descends: ClassVar[bool | None] = None
     _reduces_examples: ClassVar[bool] = True  # as DP-SGD does
 
-    def _hole(self, weights: PyTree) -> optax.MaskedNode | None:
+    @property
+    def _title(self) -> str:
+        return "Optax"
+
+    def _hole(self, weights: Params) -> optax.MaskedNode | None:
         """`None`, unless the transformation takes that for a weight, as GaLore does."""
         try:
-            jax.eval_shape(self.tx.init, weights)
+            with _hosting(weights):
+                jax.eval_shape(self.tx.init, weights)
         except AttributeError:
             return optax.MaskedNode()
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
+    def _start(self, params: Params) -> tuple[Any, list[Part]]:
+        """Optax's state, and the guests in it."""
+        if params is None:  # masks take only the placeholder, and `flatten` only arrays
+            with contextlib.suppress(ValueError):
+                return self._start(placeholder())
+            params = jnp.zeros(1)
         weights = jax.tree.map(widen, params)
-        state = self.tx.init(_plugged(weights, self._hole(weights)))
-        own = leaves(weights)
+        weights = _plugged(weights, self._hole(weights))
+        with _hosting(params) as guests:
+            return self.tx.init(weights), guests
 
-        def place(path: Any, x: Array) -> Array:
-            tails = (path[n:] for n in range(len(path) + 1))
-            weight = next((own[tail] for tail in tails if tail in own), None)
-            if weight is None or not eqx.is_inexact_array(x):
-                return x
-            return place_with(x, weight)
-
-        return jax.tree.map_with_path(place, state)
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
+        (state, _), weights = self._start(params), leaves(params)
+        arrays = (
+            place_with(slot.value, weights[slot.leaf])
+            if slot.leaf is not None and eqx.is_inexact_array(slot.value)
+            else slot.value
+            for slot in slots(state, params)
+        )
+        return jax.tree.structure(state).unflatten(arrays)
 
     def _apply(
-        self, grads: PyTree, state: Any, params: PyTree, call: Call
+        self, grads: Updates, state: Any, params: Params, call: Call
     ) -> tuple[PyTree, Any]:
         def fill(weight: Array, grad: Array | None) -> Array:
             dtype = working_dtype(weight)
             return jnp.zeros_like(weight, dtype) if grad is None else grad.astype(dtype)
 
-        extra = call.extra_for(params)
+        extra = call.extra | call.objective_for(self, params)._as_extra()
         if extra.get("grad") is not None:
             extra["grad"] = each(fill, params, extra["grad"])
         weights = jax.tree.map(widen, params)
         full, seen = _plugged((each(fill, params, grads), weights), self._hole(weights))
-        updates, new = optax.with_extra_args_support(self.tx).update(
-            full, state, seen if call.has_params else None, **extra
-        )
+        with _hosting(params):
+            updates, new = optax.with_extra_args_support(self.tx).update(
+                full, state, seen if call.has_params else None, **extra
+            )
         updates, given = each(lambda _, x: x, params, updates), leaves(grads)
+        new = jax.tree.map(cast_like, new, state)
         if len(given) < len(leaves(params)):
             # Optax cannot skip a leaf, so undo what the zeros did to its state.
-            new = map_param_trees(
-                self.tx.init,
-                lambda tree, old: jax.tree.map_with_path(
-                    lambda path, x, y: x if path in given else y, tree, old
-                ),
-                new,
-                state,
+            pairs = zip(slots(state, params), jax.tree.leaves(new), strict=True)
+            new = jax.tree.structure(state).unflatten(
+                x if old.leaf is None or old.leaf in given else old.value
+                for old, x in pairs
             )
-        return call.emit(only(updates, given), params), jax.tree.map(
-            cast_like, new, state
-        )
+        return call.emit(only(updates, given), params), new
+
+    def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
+        if not any(isinstance(x, AbstractState) for x in states_in(state).values()):
+            return ()
+        parts, actual, paths = [], nodes(state), leaves(params).keys()
+
+        def look() -> None:
+            fresh, guests = self._start(params)
+            places = {id(node): path for path, node in nodes(fresh).items()}
+            for guest in guests:
+                if id(guest.state) in places and jax.tree.leaves(guest.state):
+                    own, seen = actual[places[id(guest.state)]], leaves(guest.params)
+                    is_flat = not seen.keys() <= paths
+                    part = params if is_flat else only(params, seen)
+                    parts.append(Part(guest.optimizer, own, part, is_flat=is_flat))
+
+        jax.eval_shape(look)
+        return parts
 
 
 @checked
@@ -90,6 +191,7 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
 
     It then takes a model as it is, works in float32 for 16-bit weights, and has `step`.
     Wrappers and combinators do this themselves to a transformation they are given.
+    `from_optax(to_optax(opt))` is `opt`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, eqopt
@@ -99,7 +201,9 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
     """
     if isinstance(tx, optax.MultiSteps):
         tx = optax.GradientTransformationExtraArgs(tx.init, cast(Any, tx.update))
-    return FromOptax(tx)
+    guest = getattr(tx.init, "__self__", None)
+    is_ours = isinstance(guest, _Guest) and tx.update == guest.update
+    return cast(_Guest, guest).opt if is_ours else FromOptax(tx)
 
 
 @checked
@@ -113,21 +217,12 @@ def to_optax(opt: AbstractOptimizer[Any]) -> optax.GradientTransformationExtraAr
         >>> print(tx.update(w, tx.init(w))[0])
         [-0.5  0.5]
     """
-
-    # Plain functions, since clients hash them and a Module of arrays has no hash.
-    def init(params: PyTree) -> PyTree:
-        return opt.init(params)
-
-    def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, PyTree]:
-        return opt.update(updates, state, params, **extra_args)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    guest: Any = _Guest(opt)
+    return optax.GradientTransformationExtraArgs(guest.init, guest.update)
 
 
 def as_optimizer(x: OptimizerLike) -> AbstractOptimizer[Any]:
-    """What wrappers and tools do to the optimizer that they are given."""
+    """`x`, or `from_optax(x)`: the `converter` of a field that holds an optimizer."""
     if isinstance(x, AbstractOptimizer):
         return x
     if isinstance(x, OptaxLike):

@@ -11,9 +11,10 @@ from beartype.door import is_bearable
 from jax.tree_util import GetAttrKey
 from jaxtyping import PRNGKeyArray, TypeCheckError
 
-from .._typing import KeyPath, PyTree
+from .._typing import KeyPath, OptState, PyTree, Updates
+from .slots import slots
 from .state import AbstractCountedState, AbstractState
-from .trees import ancestor, is_none, leaves, nodes, quoted, trainable, without
+from .trees import ancestor, leaves, nodes, quoted, trainable, without
 
 _STEP = "`step` takes (grads, params, state), the order in which it returns them"
 _UPDATE = "`update` takes (grads, state, params)"
@@ -71,73 +72,6 @@ def check_order(grads: PyTree, params: PyTree, state: PyTree, is_step: bool) -> 
             )
 
 
-def _mismatch(problem: str) -> ValueError:
-    return ValueError(
-        f"`grads` does not match `params`: {problem}. Take the gradient with respect "
-        "to the model, as `eqx.filter_grad` does."
-    )
-
-
-def _gradient(path: KeyPath, grad: Any, weight: Any, per_example: bool) -> Any:
-    if grad is None or (eqx.is_array(grad) and grad.dtype == jax.dtypes.float0):
-        return None
-    if not eqx.is_inexact_array(weight):
-        if isinstance(weight, float | complex) and eqx.is_array(grad):
-            raise ValueError(
-                f"{quoted(path)} has a gradient, but is a Python number and would never"
-                " be trained. Make it an array with `jnp.asarray`, or differentiate "
-                "with `eqx.filter_grad` to leave it out."
-            )
-        return None
-    if not eqx.is_array_like(grad):
-        raise _mismatch(f"it has a {type(grad).__name__} at {quoted(path)}")
-    grad = jnp.asarray(grad)
-    if weight.shape not in (grad.shape, grad.shape[per_example:]):
-        raise _mismatch(
-            f"at {quoted(path)} the gradient has shape {grad.shape} and the weight has "
-            f"shape {weight.shape}"
-        )
-    if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(weight):
-        raise _mismatch(f"at {quoted(path)} the gradient is complex, the weight real")
-    is_alike = jnp.iscomplexobj(grad) == jnp.iscomplexobj(weight)
-    return (
-        grad if is_alike and eqx.is_inexact_array(grad) else grad.astype(weight.dtype)
-    )
-
-
-def aligned(grads: PyTree, params: PyTree, per_example: bool = False) -> PyTree:
-    """`grads` in the structure of `params`, with a hole where a leaf is untouched.
-
-    With `per_example` they may have a leading axis, and `check_reduced` must follow.
-    """
-    given = dict(jax.tree.leaves_with_path(grads, is_leaf=is_none))
-    known = nodes(params)
-    for path, grad in given.items():
-        if grad is None:
-            continue
-        if path not in known:
-            raise _mismatch(f"it has a leaf at {quoted(path)}, and `params` has none")
-        if not jax.tree_util.all_leaves([known[path]], is_leaf=is_none):
-            kind = type(known[path]).__name__
-            raise _mismatch(f"it has a leaf at {quoted(path)}, `params` a {kind}")
-
-    def find(path: KeyPath, weight: Any) -> Any:
-        root = ancestor(path, given)
-        if root is None and eqx.is_inexact_array(weight):
-            raise _mismatch(f"it has nothing for {quoted(path)}, not even None")
-        grad = None if root is None else given[root]
-        return _gradient(path, grad, weight, per_example)
-
-    return jax.tree.map_with_path(find, params)
-
-
-def check_reduced(grads: PyTree, params: PyTree, new: PyTree, old: PyTree) -> None:
-    """Refuse per-example gradients whose axis is left in the results or the state."""
-    shapes = {path: jnp.shape(x) for path, x in leaves(old).items()}
-    if any(shapes.get(p, jnp.shape(x)) != jnp.shape(x) for p, x in leaves(new).items()):
-        aligned(grads, params)
-
-
 def _outline(state: PyTree) -> dict[KeyPath, str]:
     """The classes and shapes in a state, without what `migrate` may have added."""
     outline, added = {}, set()
@@ -177,6 +111,15 @@ def _compare(
 def check_state(state: PyTree, fresh: PyTree) -> None:
     got, want = _outline(state), _outline(fresh)
     _compare(state, got, want, {**want, **got})
+    expected = leaves(fresh)
+    for path, x in leaves(state).items():
+        dtype = getattr(expected.get(path), "dtype", np.int32)
+        is_whole = eqx.is_array(x) and not eqx.is_inexact_array(x)
+        if is_whole and jnp.issubdtype(dtype, jnp.inexact):
+            raise ValueError(
+                f"`state` has an array of {x.dtype} at {quoted(path)}, where {dtype} "
+                "is expected. Make it with this optimizer's `init`."
+            )
 
 
 def check_kind(state: PyTree, fresh: PyTree) -> None:
@@ -185,7 +128,7 @@ def check_kind(state: PyTree, fresh: PyTree) -> None:
     _compare(state, _outline(state), _outline(fresh), ours)
 
 
-def with_state(grads: PyTree, state: PyTree, fresh: PyTree) -> PyTree:
+def with_state(grads: Updates, state: PyTree, fresh: OptState) -> Updates:
     """Check `state` against a `fresh` one that was made from the gradients.
 
     Without `params` the state may know more leaves than the gradients show. And where
@@ -193,13 +136,13 @@ def with_state(grads: PyTree, state: PyTree, fresh: PyTree) -> PyTree:
     """
     got, want = _outline(state), _outline(fresh)
     holes = {path for path, node in nodes(state).items() if node is None}
-    known, untrained = leaves(grads), {}
-    for path in want.keys() & holes:
-        tails = (path[n:] for n in range(len(path)))
-        if (leaf := next((tail for tail in tails if tail in known), None)) is not None:
-            untrained[path] = leaf
+    untrained = {
+        slot.path: slot.leaf
+        for slot in slots(fresh, grads)
+        if slot.path in holes and slot.leaf
+    }
     # A hole for every leaf is no integer array, but another optimizer's state.
-    if set(untrained.values()) == known.keys():
+    if set(untrained.values()) == leaves(grads).keys():
         untrained = {}
     _compare(state, got, want, (path for path in want if path not in untrained))
     return without(grads, set(untrained.values()))

@@ -66,7 +66,9 @@ Decay: TypeAlias = Annotated[_Hyper, DECAY]
 """A hyperparameter in [0, 1), such as the decay of a debiased average."""
 
 Size: TypeAlias = Annotated[int, POSITIVE]
+"""A whole number that is at least 1, such as a period."""
 Index: TypeAlias = Annotated[int, NON_NEGATIVE]
+"""A whole number that is at least 0."""
 
 
 def _range(hint: Any) -> Range | None:
@@ -79,7 +81,8 @@ def _range(hint: Any) -> Range | None:
 @functools.cache
 def _annotations(cls: type[eqx.Module]) -> dict[str, tuple[Any, Range | None]]:
     hints = get_type_hints(cls, include_extras=True)
-    names = (field.name for field in dataclasses.fields(cls))
+    # A mask is checked as it is converted.
+    names = (f.name for f in dataclasses.fields(cls) if not f.metadata.get("is_mask"))
     return {name: (hints[name], _range(hints[name])) for name in names}
 
 
@@ -121,7 +124,7 @@ def hyperparameters(module: eqx.Module) -> dict[str, Any]:
     return {
         field.name: getattr(module, field.name)
         for field in dataclasses.fields(module)
-        if annotations[field.name][1] and not field.metadata.get("static")
+        if not field.metadata.get("static") and annotations[field.name][1]
     }
 
 

@@ -194,12 +194,22 @@ Mask: TypeAlias = Any
 
 
 def mask_field(default: Mask = None) -> Any:
-    """The field of a stage's optional `mask`."""
+    """Declare a field that holds a mask. One that is named `mask` needs no declaring.
+
+    It is static, and a mask that does not fit the model fails at `init`.
+    """
     return eqx.field(
         default=default,
         static=True,
+        metadata={"is_mask": True},
         converter=lambda x: x if x is None else as_mask(x),
     )
+
+
+def masks_of(module: eqx.Module) -> dict[str, AbstractSelector | None]:
+    """The fields of `module` that `mask_field` declared, by name."""
+    names = (f.name for f in dataclasses.fields(module) if f.metadata.get("is_mask"))
+    return {name: getattr(module, name) for name in names}
 
 
 def as_labels(labels: Any) -> Labels:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._typing import PyTree
+from .._typing import PyTree, promoting
 from .arrays import working_dtype
 from .branches import anywhere
 
@@ -93,6 +93,7 @@ def _look_once(arrays: Sequence[Array]) -> tuple[Array, Array]:
 
 
 @jax.jit
+@promoting
 def _in_range(arrays: Sequence[Array]) -> tuple[Array, Array]:
     """The sum of `(scale * x)**2`, and a `scale` that keeps it in range."""
     return lax.platform_dependent(arrays, cpu=_look_again, default=_look_once)
@@ -105,6 +106,7 @@ def _norm(arrays: Sequence[Array]) -> Array:
 
 
 @_norm.defjvp
+@promoting  # a derivative may be traced after the step has been
 def _norm_jvp(
     primals: tuple[Sequence[Array]], tangents: tuple[Sequence[Array]]
 ) -> tuple[Array, Array]:

@@ -1,8 +1,6 @@
-"""The protocol: three public methods over a few private ones."""
+"""The three public methods, which check a call and then run `_init` or `_apply`."""
 
-import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,38 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._typing import KeyPath, PyTree, checked
+from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked, promoting
 from . import checks
 from .arrays import cast_like, make_donatable, put_back
 from .call import Call, Want
-from .fields import AbstractChecked
-from .trees import each, leaves, nodes, trainable
-from .walk import Part, check_descent
+from .gradients import aligned, check_reduced, check_results
+from .node import AbstractNode, Part, within
+from .objective import split_extra
+from .trees import each, leaves, trainable
+from .walk import check_descent
 
 State = TypeVar("State")
 Model = TypeVar("Model")
 
 
-class AbstractOptimizer(AbstractChecked, Generic[State]):
+class AbstractOptimizer(AbstractNode[State]):
     """The base of every optimizer, transform, wrapper and combinator.
 
-    Attributes:
-        n_in: How many streams of updates it takes from a `Chain`'s stack.
-        n_out: How many it puts back.
+    To write one, subclass one of the five bases in `eqopt.extend`.
     """
 
-    n_in: eqx.AbstractVar[int]
-    n_out: eqx.AbstractVar[int]
-
-    # Whether it gives the same result on all leaves joined into one vector.
-    flattenable: ClassVar[bool] = False
-    # Whether it turns a gradient downhill; `None` if that cannot be known.
-    _descends: ClassVar[bool | None] = False
-    # Whether it takes its result to be the next weights, so that nothing may follow.
-    _owns_weights: ClassVar[bool] = False
-    # Whether it may take a gradient for each example, along a leading axis.
-    _reduces_examples: ClassVar[bool] = False
-
+    @promoting
     def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
         """The state before the first step.
 
@@ -56,8 +43,8 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
         return make_donatable(self._init(weights, _whole(self, params), key), params)
 
     def update(
-        self, grads: PyTree, state: State, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, State]:
+        self, grads: Updates, state: State, params: PyTree = None, **extra: Any
+    ) -> tuple[Updates, State]:
         """The updates to add to the weights, as in Optax, and the next state.
 
         Args:
@@ -69,7 +56,7 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
         return _update(self, grads, state, params, _as_arrays(extra))
 
     def step(
-        self, grads: PyTree, params: Model, state: State, **extra: Any
+        self, grads: Updates, params: Model, state: State, **extra: Any
     ) -> tuple[Model, State]:
         """The next model and state: `update`, then apply, in one pass over memory.
 
@@ -86,52 +73,39 @@ class AbstractOptimizer(AbstractChecked, Generic[State]):
         merged = (w if new is None else put_back(new, w) for new, w in pairs)
         return structure.unflatten(merged), state
 
-    @abc.abstractmethod
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
-        """The state for `params`, which is the part of `model` that it trains."""
-
-    @abc.abstractmethod
-    def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
-    ) -> tuple[PyTree, State]:
-        """The result in the form of `call.want`, with holes where leaves stay still."""
-
-    @abc.abstractmethod
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
-        """The optimizers directly inside this one."""
-
-    @abc.abstractmethod
-    def _carry(self, params: PyTree) -> PyTree:
-        """The weights that belong to the streams that come out."""
-
-    @abc.abstractmethod
-    def _check_streams(self, params: PyTree) -> None:
-        """Refuse `params` if this cannot stand alone as an optimizer for it."""
-
 
 class AbstractSingleStream(AbstractOptimizer[State]):
     """An optimizer that takes one tree of gradients and gives one of updates."""
 
-    n_in: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
-    n_out: ClassVar[int] = 1  # pyright: ignore[reportIncompatibleVariableOverride]
+    n_in: ClassVar[int] = 1
+    n_out: ClassVar[int] = 1
 
-    def _carry(self, params: PyTree) -> PyTree:
+    def _carry(self, params: Params) -> Params:
         return params
 
-    def _check_streams(self, params: PyTree) -> None:
+    def _check_streams(self, params: Params) -> None:
         pass
 
 
 class AbstractStage(AbstractSingleStream[State]):
-    """An optimizer with no other inside it."""
-
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
-        return ()
+    """An optimizer that works on the gradients itself, with a state of its own."""
 
 
-def within(optimizer: PyTree) -> list[AbstractOptimizer[Any]]:
-    """`optimizer` and every optimizer inside it, outer ones first."""
-    return [x for x in nodes(optimizer).values() if isinstance(x, AbstractOptimizer)]
+class AbstractAround(AbstractSingleStream[State]):
+    """An optimizer around an `inner` one."""
+
+    inner: eqx.AbstractVar[AbstractOptimizer[Any]]
+
+    def __check_init__(self) -> None:
+        check_single_stream(self, self.inner)
+
+
+def check_single_stream(outer: object, inner: AbstractNode[Any]) -> None:
+    if (inner.n_in, inner.n_out) != (1, 1):
+        raise ValueError(
+            f"{type(outer).__name__} needs an optimizer with one stream in and one out,"
+            f" but {type(inner).__name__} has {inner.n_in} and {inner.n_out}."
+        )
 
 
 def _whole(optimizer: AbstractOptimizer[Any], params: PyTree) -> PyTree:
@@ -149,18 +123,19 @@ def _aligned(
     optimizer: AbstractOptimizer[Any], grads: PyTree, params: PyTree
 ) -> PyTree:
     per_example = any(stage._reduces_examples for stage in within(optimizer))
-    return checks.aligned(grads, params, per_example)
+    return aligned(grads, params, per_example)
 
 
+@checked  # after the checks that name the leaf, and on the arrays that they pick out
 def _run(
     optimizer: AbstractOptimizer[Any],
-    grads: PyTree,
-    state: Any,
-    params: PyTree,
+    grads: Updates,
+    state: OptState,
+    params: Params,
     call: Call,
-) -> tuple[PyTree, Any]:
+) -> tuple[Updates, OptState]:
     new = optimizer._apply(grads, state, params, call)
-    checks.check_reduced(grads, params, new, (params, state))
+    check_reduced(grads, params, new, (params, state))
     return new
 
 
@@ -169,7 +144,7 @@ def _fresh(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
 
 
 @eqx.filter_jit
-@checked
+@promoting
 def _step(
     optimizer: AbstractOptimizer[Any],
     grads: PyTree,
@@ -189,14 +164,15 @@ def _step(
     checks.check_state(state, _fresh(optimizer, params))
     weights = trainable(params)
     check_descent(Part(optimizer, state, weights), params)
-    call = Call(Want.WEIGHTS, params, True, extra)
-    weights, state = _run(optimizer, grads, state, weights, call)
-    new = leaves(weights)
+    call = Call(Want.WEIGHTS, params, True, *split_extra(extra, params))
+    results, state = _run(optimizer, grads, state, weights, call)
+    check_results(results, weights)
+    new = leaves(results)
     return [new.get(path) for path in leaves(params)], state
 
 
 @eqx.filter_jit
-@checked
+@promoting
 def _update(
     optimizer: AbstractOptimizer[Any],
     given: PyTree,
@@ -210,12 +186,12 @@ def _update(
         grads = _aligned(optimizer, given, params)
         checks.check_state(state, _fresh(optimizer, params))
     else:
-        # NaN, so that a stage that reads a stand-in by mistake cannot go unnoticed.
         grads = trainable(given)
-        params = jax.tree.map(lambda g: jnp.full_like(g, jnp.nan), grads)
+        params = jax.tree.map(jnp.zeros_like, grads)
         grads = checks.with_state(grads, state, _fresh(optimizer, params))
     weights = trainable(params)
-    call = Call(Want.UPDATES, _whole(optimizer, params), has_params, extra)
+    model = _whole(optimizer, params)
+    call = Call(Want.UPDATES, model, has_params, *split_extra(extra, model))
     updates, state = _run(optimizer, grads, state, weights, call)
 
     def fill(weight: Array, update: Array | None) -> Array:

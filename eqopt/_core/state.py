@@ -1,10 +1,28 @@
-"""The bases of every optimizer's state."""
+"""The bases of every state, and the annotations that say what a field is."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    TypeAlias,
+    TypeVar,
+    cast,
+    get_args,
+    get_type_hints,
+)
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
+
+from .._typing import KeyPath, Params, PyTree
+from .trees import dotted
 
 if TYPE_CHECKING:
     _Count: TypeAlias = Int[Array, ""]
@@ -12,8 +30,113 @@ else:  # a rule builds its state with no count, and an import hook would check t
     _Count = Int[Array, ""] | None
 
 
+class Role(enum.Enum):
+    LIKE_WEIGHTS = enum.auto()
+    ACCUMULATOR = enum.auto()
+    COPY = enum.auto()
+    SUMMARY = enum.auto()
+    SHARED = enum.auto()
+    KEY = enum.auto()
+    INNER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """What one field of a state is.
+
+    Attributes:
+        optimizer: For an inner state, the field of the stage that holds its optimizer.
+        group: The name under which the tools show that optimizer.
+        upgrade: For a field that format version 1 lacks, its value given the others,
+            or `None` for zeros.
+    """
+
+    role: Role = Role.LIKE_WEIGHTS
+    is_compressible: bool = False
+    optimizer: str = "inner"
+    group: str | None = None
+    upgrade: Callable[[Any], Any] | None = None
+
+
+PLAIN = Declaration(is_compressible=True)
+T = TypeVar("T")
+
+Precise: TypeAlias = Annotated[PyTree, Declaration()]
+"""A tree like the weights that `CompressState` must leave as it is.
+
+A field that says nothing is a tree like the weights that is safe to compress.
+"""
+Summary: TypeAlias = Annotated[PyTree, Declaration(Role.SUMMARY)]
+"""A tree with an entry for each weight, but not of that weight's shape."""
+Shared: TypeAlias = Annotated[T, Declaration(Role.SHARED)]
+"""What belongs to the whole stage and to no weight, as in `Shared[Array]`."""
+Copy: TypeAlias = Annotated[PyTree, Declaration(Role.COPY)]
+"""Weights that a wrapper puts back into the model, now or later.
+
+The state must be an `AbstractAnchoredState`. The copy then follows any edit that is
+made to the model between steps.
+"""
+Random: TypeAlias = Annotated[Any, Declaration(Role.KEY)]
+"""A source of random numbers, which no restart resets.
+
+If a first state has `None` there, the library keeps `init`'s key in it for the keys of
+the hooks. Otherwise those depend only on the stage's field `seed`, or on 0.
+"""
+Inner: TypeAlias = Annotated[PyTree, Declaration(Role.INNER)]
+"""The state of a wrapper's `inner`, in a field that is not named `inner_state`."""
+Accumulator: TypeAlias = Annotated[PyTree, Declaration(Role.ACCUMULATOR)]
+"""A wrapper's tree like the weights, which it can read and write compressed."""
+Remainder: TypeAlias = Annotated[PyTree, Declaration(upgrade=lambda state: None)]
+"""What a careful write keeps. Format version 1 lacks it inside an Optax chain."""
+
+
+def state_of(optimizer: str, group: str | None = None) -> Any:
+    """Mark a helper's state for the tools: `Annotated[OptState, state_of("helper")]`.
+
+    Args:
+        optimizer: The field of the stage that holds the helper.
+        group: A name for it in `describe` and `metrics`.
+    """
+    return Declaration(Role.INNER, optimizer=optimizer, group=group)
+
+
 class AbstractState(eqx.Module):
     """The base of eqopt's states."""
+
+
+State = TypeVar("State", bound=AbstractState)
+
+
+@functools.cache
+def declarations(cls: type[AbstractState]) -> dict[str, Declaration]:
+    """What each field of a state is, by name."""
+
+    def declared(field: dataclasses.Field[Any]) -> Declaration:
+        hint = field.type
+        if isinstance(hint, str):
+            with contextlib.suppress(NameError):  # imported for type checkers alone
+                hint = get_type_hints(cls, include_extras=True)[field.name]
+        marks = (x for x in get_args(hint) if isinstance(x, Declaration))
+        is_inner = field.name == "inner_state"
+        return next(marks, Declaration(Role.INNER) if is_inner else PLAIN)
+
+    return {field.name: declared(field) for field in dataclasses.fields(cls)}
+
+
+def fields_of(state: Any, *roles: Role) -> dict[str, Any]:
+    """The fields of `state` that have one of these roles, by name."""
+    declared = declarations(type(state)) if isinstance(state, AbstractState) else {}
+    return {key: getattr(state, key) for key, x in declared.items() if x.role in roles}
+
+
+def upgraded(state: State) -> State:
+    """A state of format version 1, with the fields that were added since."""
+    added = {
+        name: declared.upgrade(state)
+        for name, declared in declarations(type(state)).items()
+        if declared.upgrade is not None
+    }
+    return dataclasses.replace(state, **added) if added else state
 
 
 class AbstractCountedState(AbstractState):
@@ -28,25 +151,45 @@ class AbstractCountedState(AbstractState):
         start: For each leaf that `migrate` added, by path, the count when it joined.
     """
 
-    count: _Count = eqx.field(default=cast(Any, None), kw_only=True)
-    start: dict[str, Int[Array, ""]] | None = eqx.field(default=None, kw_only=True)
+    count: Shared[_Count] = eqx.field(default=cast(Any, None), kw_only=True)
+    start: Shared[dict[str, Int[Array, ""]] | None] = eqx.field(
+        default=None, kw_only=True
+    )
 
 
 class CountState(AbstractCountedState):
     """The state of a stage that remembers nothing else."""
 
 
-SUMMARY = {"like_params": False}
-"""Field metadata for a tree whose arrays do not have their weights' shapes."""
+def _unknown(state: Any) -> Params:
+    """NaN, from which no weight is found to differ."""
+    copy, *_ = fields_of(state, Role.COPY).values()
+    return jax.tree.map(lambda x: x * jnp.nan, copy)
 
-SHARED = {"shared": True}
-"""Field metadata for what belongs to the whole stage, and is not laid out by leaf."""
+
+class AbstractAnchoredState(AbstractState):
+    """The state of a wrapper that has a `Copy`. The library fills in the rest.
+
+    Attributes:
+        anchor: The weights as the last step left them, which is how an edit shows.
+    """
+
+    anchor: Annotated[Params, Declaration(upgrade=_unknown)] = eqx.field(
+        default=None, kw_only=True
+    )
 
 
 def zero_count() -> Int[Array, ""]:
+    """The first value of a counter."""
     return jnp.zeros((), jnp.int32)
 
 
 def increment(count: Int[Array, ""]) -> Int[Array, ""]:
     """`count + 1`, stopping at the largest integer instead of wrapping."""
-    return count + (count < jnp.iinfo(count.dtype).max)
+    return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
+
+
+def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, ""]:
+    """How often the stage has run since the leaf at `path` joined it."""
+    start = state.start.get(dotted(path)) if state.start else None
+    return state.count if start is None else state.count - start

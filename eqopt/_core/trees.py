@@ -57,9 +57,19 @@ def without(tree: PyTree, paths: Container[KeyPath]) -> PyTree:
 
 
 def each(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
-    """`jax.tree.map`, leaving a hole wherever `tree` has one."""
+    """`jax.tree.map`, leaving a hole wherever `tree` has one.
+
+    Put the gradients first, since they have a hole for each leaf that is to stay still.
+    """
     return jax.tree.map(
         lambda x, *xs: None if x is None else fn(x, *xs), tree, *rest, is_leaf=is_none
+    )
+
+
+def swapped(tree: PyTree, old: Any, new: Any) -> PyTree:
+    """`tree` with `new` in place of the very node `old`."""
+    return jax.tree.map(
+        lambda x: new if x is old else x, tree, is_leaf=lambda x: x is old
     )
 
 

@@ -1,28 +1,11 @@
 """Which leaf meets which stage, found without running any."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .._typing import KeyPath, PyTree
-from .trees import leaves, quoted
-
-if TYPE_CHECKING:
-    from .optimizer import AbstractOptimizer
-
-
-class Part(NamedTuple):
-    """An optimizer inside another, with its share of the state and the weights.
-
-    Attributes:
-        optimizer: `None` for leaves that are frozen.
-        group: The name of the branch, if the outer optimizer has branches.
-    """
-
-    optimizer: "AbstractOptimizer[Any] | None"
-    state: PyTree
-    params: PyTree
-    group: str | None = None
+from .._typing import KeyPath, OptState, Params, PyTree
+from .node import AbstractNode, Part
+from .trees import leaves, quoted, without
 
 
 class Visit(NamedTuple):
@@ -31,26 +14,39 @@ class Visit(NamedTuple):
     Attributes:
         groups: The names of the branches that lead to it.
         is_stage: Whether it does the work itself, having no parts.
+        is_optional: Whether the gradients may reach the weights without meeting it.
     """
 
-    optimizer: "AbstractOptimizer[Any] | None"
-    state: PyTree
-    params: PyTree
+    optimizer: AbstractNode[Any] | None
+    state: OptState
+    params: Params
     groups: tuple[str, ...]
     is_stage: bool
+    is_optional: bool
 
 
-def walk(part: Part, model: PyTree, groups: tuple[str, ...] = ()) -> Iterator[Visit]:
+def walk(part: Part, model: PyTree, outer: Visit | None = None) -> list[Visit]:
     """Every part in the order of work, outer ones first.
 
     Where only the state matters, the weights and the model may be `None`.
     """
-    optimizer, state, params, group = part
-    groups = groups if group is None else (*groups, group)
+    optimizer, state, params = part[:3]
+    groups = () if outer is None else outer.groups
+    groups = groups if part.group is None else (*groups, part.group)
+    is_optional = part.is_optional or (outer is not None and outer.is_optional)
     parts = () if optimizer is None else optimizer._parts(state, params, model)
-    yield Visit(optimizer, state, params, groups, not parts)
-    for inner in parts:
-        yield from walk(inner, model, groups)
+    visit = Visit(optimizer, state, params, groups, not parts, is_optional)
+    inside = [x for inner in parts for x in walk(inner, model, visit)]
+    for helper in () if optimizer is None else optimizer._helpers(state):
+        helper = helper._replace(params=unfrozen(params, inside), is_optional=True)
+        inside = walk(helper, model, visit) + inside
+    return [visit, *inside]
+
+
+def unfrozen(params: Params, visits: list[Visit]) -> Params:
+    """`params` without the leaves that are frozen on any of these visits."""
+    frozen = (visit.params for visit in visits if visit.optimizer is None)
+    return without(params, {path for part in frozen for path in leaves(part)})
 
 
 def journeys(top: Part, model: PyTree) -> dict[KeyPath, list[Visit]]:
@@ -72,13 +68,15 @@ def is_frozen(journey: list[Visit]) -> bool:
     return any(visit.optimizer is None for visit in journey)
 
 
-def raw_leaves(met: dict[KeyPath, list[Visit]]) -> list[KeyPath]:
-    """The leaves that move, though no stage turns their gradient downhill."""
+def raw_leaves(met: dict[KeyPath, list[Visit]], always: bool = False) -> list[KeyPath]:
+    """The leaves that move though no stage turns their gradient downhill.
+
+    Unless `always`, that includes those for which a stage only sometimes does.
+    """
 
     def signs(journey: list[Visit]) -> dict[int, bool | None]:
-        return {
-            id(v): v.optimizer._descends for v in journey if v.optimizer is not None
-        }
+        sure = (v for v in journey if always or not v.is_optional)
+        return {id(v): v.optimizer.descends for v in sure if v.optimizer is not None}
 
     moving = {path: signs(j) for path, j in met.items() if not is_frozen(j)}
     # A stage of unknown sign does not descend if it serves a leaf that already does.
@@ -97,12 +95,14 @@ def raw_leaves(met: dict[KeyPath, list[Visit]]) -> list[KeyPath]:
 
 
 def check_descent(top: Part, model: PyTree) -> None:
+    """Refuse an optimizer that descends only in part. A mere transform passes."""
     met = journeys(top, model)
     raw = raw_leaves(met)
-    if raw and len(raw) < sum(not is_frozen(journey) for journey in met.values()):
+    moving = sum(not is_frozen(journey) for journey in met.values())
+    if raw and len(raw_leaves(met, always=True)) < moving:
         raise ValueError(
-            f"This optimizer descends on some leaves, but would add the raw gradient to"
-            f" {quoted(raw[0])}, moving it uphill. `Masked` passes other leaves' "
-            "gradients through: to keep them still use `Freeze`, and to give them "
-            "another optimizer use `Route`."
+            f"This optimizer descends on some leaves or steps, but would add the raw "
+            f"gradient to {quoted(raw[0])}, moving it uphill. `Masked` and "
+            "`ConditionallyTransform` pass gradients through: to keep weights still use"
+            " `Freeze` or `ConditionallyMask`, and for another optimizer use `Route`."
         )

@@ -1,26 +1,34 @@
 """What D-Adaptation and Prodigy share: Adam, scaled by an estimated distance."""
 
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
-from .._bases.leaf import Counted
-from .._bases.tree import AbstractGlobal, real_zeros_like
-from .._core.arrays import zeros_like
 from .._core.fields import DECAY
-from .._core.numerics import debias
 from .._core.scalars import scalar
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractTreeRule,
+    Params,
+    debias,
+    real_zeros_like,
+    zeros_like,
+)
+
+Counted = TypeVar("Counted", bound=AbstractCountedState)
 
 
-class AbstractDistanceAdam(AbstractGlobal[Counted]):
+class AbstractDistanceAdam(AbstractTreeRule[Counted]):
     learning_rate: eqx.AbstractVar[Any]
     betas: eqx.AbstractVar[tuple[Any, Any]]
     estim_lr0: eqx.AbstractVar[Any]
     weight_decay_mask: eqx.AbstractVar[Any]
+
+    flattenable: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         betas = self.betas if isinstance(self.betas, tuple) else ()  # checked later
@@ -31,8 +39,11 @@ class AbstractDistanceAdam(AbstractGlobal[Counted]):
             )
 
     @property
-    def mask(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def mask(self) -> Any:
         return self.weight_decay_mask
+
+    def metrics(self, state: Any) -> dict[str, ArrayLike]:
+        return {"effective_learning_rate": self.learning_rate * state.estim_lr}
 
     def _betas(self, count: Array) -> list[Any]:
         return [beta(count) if callable(beta) else beta for beta in self.betas]
@@ -43,7 +54,7 @@ class AbstractDistanceAdam(AbstractGlobal[Counted]):
         rate = debias(distance * self.learning_rate, b1, t)
         return rate / jnp.sqrt(debias(jnp.ones_like(t), b2, t))
 
-    def _fresh(self, weights: PyTree) -> dict[str, PyTree]:
+    def _fresh(self, weights: Params) -> dict[str, PyTree]:
         return dict(
             exp_avg=jax.tree.map(zeros_like, weights),
             exp_avg_sq=jax.tree.map(real_zeros_like, weights),

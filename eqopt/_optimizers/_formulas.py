@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._bases.leaf import Leaf
-from .._core.call import Step
 from .._core.fields import is_zero
-from .._core.numerics import debias, divide, ema, sqrt
 from .._typing import PyTree
+from ..extend import Leaf, Step, debias, divide, ema, sqrt
+
+NEGLIGIBLE = 2.0**-52
+"""A squared norm up to this gives no step, where a step would divide by it."""
 
 
 def corrected(mu: Array, grad: Array, b1: Any, t: Array, nesterov: bool) -> Array:

@@ -3,12 +3,20 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import Decay, Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    abs2,
+    debias,
+    ema,
+    mask_field,
+)
 from ._formulas import divide_by_root
 
 

@@ -5,12 +5,21 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    abs2,
+    debias,
+    ema,
+    mask_field,
+)
 from ._formulas import corrected, divide_by_root
 
 
@@ -70,11 +79,11 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
     nesterov: bool = eqx.field(default=False, static=True)
 
     @property
-    def mask(self) -> Mask:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def mask(self) -> Mask:
         return self.weight_decay_mask
 
 
-class ScaleByBelief(AbstractAdaBelief, AbstractScaling[AdaBeliefState]):
+class ScaleByBelief(AbstractAdaBelief, AbstractLeafTransform[AdaBeliefState]):
     """The direction of `AdaBelief`, as a stage of a `Chain`.
 
     Examples:

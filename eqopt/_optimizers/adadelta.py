@@ -4,13 +4,22 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.call import Step
-from .._core.fields import Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, ema, sqrt
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    abs2,
+    ema,
+    mask_field,
+    sqrt,
+)
 from ._formulas import coupled, rsqrt
 
 
@@ -64,7 +73,7 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
     weight_decay_mask: Mask = mask_field()
 
     @property
-    def mask(self) -> Mask:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def mask(self) -> Mask:
         return self.weight_decay_mask
 
     def direction(
@@ -76,7 +85,7 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
         return Step(u, self.learning_rate), state
 
 
-class ScaleByAdadelta(AbstractAdadelta, AbstractScaling[AdadeltaState]):
+class ScaleByAdadelta(AbstractAdadelta, AbstractLeafTransform[AdadeltaState]):
     """The direction of `Adadelta`, as a stage of a `Chain`.
 
     Examples:

@@ -7,16 +7,29 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.arrays import zeros_like
-from .._core.call import Step
-from .._core.fields import Fraction, Hyper, Index, NonNegative, Positive
-from .._core.masks import Mask, mask_field
 from .._core.norm import clip_to
-from .._core.numerics import abs2, ema, sqrt
-from .._core.state import SUMMARY, AbstractCountedState
 from .._transforms.block import rms
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Hyper,
+    Index,
+    Leaf,
+    Mask,
+    NonNegative,
+    Positive,
+    Step,
+    Summary,
+    abs2,
+    ema,
+    mask_field,
+    sqrt,
+    zeros_like,
+)
 from ._formulas import as_step, rsqrt
 
 
@@ -26,8 +39,8 @@ class AdafactorState(AbstractCountedState):
     `ema` is the momentum. What a leaf does not need is `None`.
     """
 
-    v_row: PyTree = eqx.field(metadata=SUMMARY)
-    v_col: PyTree = eqx.field(metadata=SUMMARY)
+    v_row: Summary
+    v_col: Summary
     v: PyTree
     ema: PyTree
 
@@ -127,11 +140,11 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
     weight_decay_mask: Mask = mask_field()
 
     @property
-    def weight_decay(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def weight_decay(self) -> Any:
         return self.weight_decay_rate
 
     @property
-    def mask(self) -> Mask:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def mask(self) -> Mask:
         return self.weight_decay_mask
 
     def init_leaf(self, param: Array) -> AdafactorState:
@@ -156,7 +169,7 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
         return as_step(-descent, rate, leaf.weight_decay), state
 
 
-class ScaleByFactoredRms(AbstractFactored, AbstractScaling[AdafactorState]):
+class ScaleByFactoredRms(AbstractFactored, AbstractLeafTransform[AdafactorState]):
     """The direction of `Adafactor` before its clipping, as a stage of a `Chain`.
 
     Args:

@@ -5,12 +5,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Leaf,
+    Mask,
+    NonNegative,
+    abs2,
+    mask_field,
+)
 from ._formulas import capped_sum, rsqrt
 
 
@@ -57,7 +63,7 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
     mask: Mask = mask_field()
 
 
-class ScaleByRss(AbstractAdagrad, AbstractScaling[AdagradState]):
+class ScaleByRss(AbstractAdagrad, AbstractLeafTransform[AdagradState]):
     """The direction of `Adagrad`, as a stage of a `Chain`.
 
     Examples:

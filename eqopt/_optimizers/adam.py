@@ -5,12 +5,21 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    abs2,
+    debias,
+    ema,
+    mask_field,
+)
 from ._formulas import corrected, divide_by_root
 
 
@@ -117,7 +126,7 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
     nesterov: bool = eqx.field(default=False, static=True)
 
 
-class ScaleByAdam(AbstractAdam, AbstractScaling[AdamState]):
+class ScaleByAdam(AbstractAdam, AbstractLeafTransform[AdamState]):
     """The direction of `Adam`, as a stage of a `Chain`.
 
     Examples:

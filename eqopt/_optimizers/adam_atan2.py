@@ -4,12 +4,21 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import Decay, NonNegative, Positive
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema, sqrt
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    Positive,
+    abs2,
+    debias,
+    ema,
+    mask_field,
+    sqrt,
+)
 from ._formulas import componentwise
 
 

@@ -5,12 +5,22 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Decay, Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import debias, divide, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Decay,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    debias,
+    divide,
+    ema,
+    mask_field,
+)
 
 
 class AdamaxState(AbstractCountedState):
@@ -78,7 +88,7 @@ class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     mask: Mask = mask_field()
 
 
-class ScaleByAdamax(AbstractAdamax, AbstractScaling[AdamaxState]):
+class ScaleByAdamax(AbstractAdamax, AbstractLeafTransform[AdamaxState]):
     """The direction of `Adamax`, as a stage of a `Chain`.
 
     Examples:

@@ -5,12 +5,22 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import Decay, Fraction, NonNegative, Schedule
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, divide, ema, sqrt
-from .._core.state import AbstractCountedState
+from .._core.fields import Schedule
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    abs2,
+    divide,
+    ema,
+    mask_field,
+    sqrt,
+)
 from ._formulas import componentwise
 
 

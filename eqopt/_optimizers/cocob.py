@@ -3,20 +3,25 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.call import Step
-from .._core.fields import NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import divide
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Leaf,
+    Mask,
+    NonNegative,
+    Precise,
+    Step,
+    divide,
+    mask_field,
+)
 from ._formulas import as_step, capped_sum, componentwise, coupled
 
 
 class COCOBState(AbstractCountedState):
     r"""In the notation of `COCOB`, and in order: $w_0$, $\theta$, $L$, $G$ and $R$."""
 
-    init_particles: PyTree
+    init_particles: Precise
     cumulative_gradients: PyTree
     scale: PyTree
     subgradients: PyTree
@@ -54,17 +59,22 @@ class COCOB(AbstractRule[COCOBState]):
         theta, total, reward = (jnp.zeros_like(param) for _ in range(3))
         return COCOBState(jnp.copy(param), theta, scale, total, reward)
 
+    def _stake(self, state: COCOBState) -> Array:
+        limit = jnp.maximum(state.subgradients + state.scale, self.alpha * state.scale)
+        fraction = divide(state.cumulative_gradients, limit)
+        return fraction * (1 + divide(state.reward, state.scale))
+
     def _bet(
         self, c: Array, weight: Array, state: COCOBState
     ) -> tuple[Array, COCOBState]:
-        start = state.init_particles
+        # The weight is the start plus the last bet, so an edit moves the start.
+        last = self._stake(state)
         theta = state.cumulative_gradients - c
         scale = jnp.maximum(state.scale, jnp.abs(c))
         total = state.subgradients + jnp.abs(c)
-        reward = capped_sum(jnp.maximum(state.reward - c * (weight - start), 0))
-        fraction = divide(theta, jnp.maximum(total + scale, self.alpha * scale))
-        update = start - weight + fraction * (1 + divide(reward, scale))
-        return update, COCOBState(start, theta, scale, total, reward)
+        reward = capped_sum(jnp.maximum(state.reward - c * last, 0))
+        state = COCOBState(weight - last, theta, scale, total, reward)
+        return self._stake(state) - last, state
 
     def direction(
         self, grad: Array, state: COCOBState, leaf: Leaf

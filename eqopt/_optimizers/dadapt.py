@@ -1,14 +1,24 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._bases.tree import Context
-from .._core.fields import NonNegative, Number, Positive, Schedule
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, divide, ema
+from .._core.fields import Number, Schedule
 from .._core.scalars import inner_product, saturated, total
-from .._core.state import AbstractCountedState
-from .._core.trees import each
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    Context,
+    InitContext,
+    Mask,
+    NonNegative,
+    Positive,
+    Shared,
+    Updates,
+    abs2,
+    divide,
+    each,
+    ema,
+    mask_field,
+)
 from ._distance import AbstractDistanceAdam
 from ._formulas import divide_by_root
 
@@ -19,8 +29,8 @@ class DAdaptAdamWState(AbstractCountedState):
     exp_avg: PyTree
     exp_avg_sq: PyTree
     grad_sum: PyTree
-    estim_lr: Float[Array, ""]
-    numerator_weighted: Float[Array, ""]
+    estim_lr: Shared[Float[Array, ""]]
+    numerator_weighted: Shared[Float[Array, ""]]
 
 
 class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
@@ -54,11 +64,12 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
     weight_decay: NonNegative = 0.0
     weight_decay_mask: Mask = mask_field()
 
-    def _start(self, weights: PyTree, key: Array | None) -> DAdaptAdamWState:
+    def init_state(self, context: InitContext) -> DAdaptAdamWState:
+        weights = context.weights
         return DAdaptAdamWState(**self._fresh(weights))
 
-    def _advance(
-        self, grads: PyTree, state: DAdaptAdamWState, view: Context
+    def direction(
+        self, grads: Updates, state: DAdaptAdamWState, context: Context
     ) -> tuple[PyTree, DAdaptAdamWState]:
         def agreement(grad: Array, s: Array, v: Array) -> Array:
             # Saturated, so that XLA stores this product alone, and not its factors.
@@ -68,16 +79,16 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
             return ema(m, self._rate(state.estim_lr, state.count, t) * grad, b1)
 
         b1, b2 = self._betas(state.count)
-        b3, rate = b2**0.5, self._rate(state.estim_lr, state.count, view.t)
+        b3, rate = b2**0.5, self._rate(state.estim_lr, state.count, context.t)
         past = total(agreement, grads, state.grad_sum, state.exp_avg_sq)
         numerator = ema(state.numerator_weighted, rate * past, b3)
         numerator = saturated(numerator)
-        mean = each(momentum, grads, state.exp_avg, view.ages)
+        mean = each(momentum, grads, state.exp_avg, context.ages)
         square = each(lambda g, v: ema(v, abs2(g), b2), grads, state.exp_avg_sq)
         grad_sum = each(lambda g, s: ema(s, rate * g, b3), grads, state.grad_sum)
         estimate = divide(numerator, (1 - b3) * total(jnp.abs, grad_sum))
         distance = jnp.maximum(state.estim_lr, estimate)
         # The rate is inside the momentum, which goes on when the rate is zero.
         directions = each(lambda m, v: divide_by_root(m, v, self.eps), mean, square)
-        steps = view.steps(directions, 1.0, rate * self.weight_decay)
+        steps = context.steps(directions, 1.0, rate * self.weight_decay)
         return steps, DAdaptAdamWState(mean, square, grad_sum, distance, numerator)

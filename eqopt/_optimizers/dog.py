@@ -1,29 +1,48 @@
 """Gradient descent whose rate is a distance travelled over the gradients seen."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from .._bases.tree import AbstractGlobal, Context
-from .._core.fields import (
-    AbstractChecked,
-    NonNegative,
-    Number,
-    Positive,
-    resolve_schedules,
-)
-from .._core.masks import Mask, mask_field
-from .._core.norm import norm
-from .._core.numerics import abs2, divide, sqrt
+from .._core.fields import Number, resolve_schedules
 from .._core.scalars import saturated, scalar, total
-from .._core.state import AbstractCountedState, zero_count
 from .._typing import PyTree
+from ..extend import (
+    AbstractChecked,
+    AbstractCountedState,
+    AbstractTreeRule,
+    Context,
+    InitContext,
+    Mask,
+    NonNegative,
+    Params,
+    Positive,
+    Precise,
+    Shared,
+    Updates,
+    abs2,
+    divide,
+    each,
+    mask_field,
+    norm,
+    sqrt,
+    zero_count,
+)
 
 
-def _squared_distance(weights: PyTree, start: PyTree) -> Array:
+def _squared_distance(weights: Params, start: PyTree) -> Array:
     return total(lambda w, w0: abs2(w - w0), weights, start)
+
+
+def _penalized(grads: Updates, weight_decay: Any, context: Context) -> Updates:
+    """The gradients with the weight decay added, as an L2 penalty."""
+
+    def add(grad: Array, weight: Array, decays: bool) -> Array:
+        return grad + weight_decay * weight if decays else grad
+
+    return each(add, grads, context.weights, context.decays)
 
 
 class InitStep(AbstractChecked):
@@ -48,12 +67,12 @@ def _as_init_step(x: tuple[str, Number] | InitStep) -> InitStep:
 class DoGState(AbstractCountedState):
     """The starting weights, the largest distance from them, and the gradients' size."""
 
-    init_params: PyTree
-    max_dist: Float[Array, ""]
-    sum_sq_norm_grads: Float[Array, ""]
+    init_params: Precise
+    max_dist: Shared[Float[Array, ""]]
+    sum_sq_norm_grads: Shared[Float[Array, ""]]
 
 
-class DoG(AbstractGlobal[DoGState]):
+class DoG(AbstractTreeRule[DoGState]):
     r"""Distance over gradients: descent that finds its own learning rate.
 
     $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + \|g\|^2, \qquad
@@ -85,20 +104,22 @@ class DoG(AbstractGlobal[DoGState]):
     weight_decay: NonNegative | None = None
     mask: Mask = mask_field()
 
+    flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 
-    def _start(self, weights: PyTree, key: Array | None) -> DoGState:
+    def init_state(self, context: InitContext) -> DoGState:
+        weights = context.weights
         first = resolve_schedules(self.init_step, zero_count())
         distance = 0 if first.kind == "learning_rate" else first.value
         if first.kind == "heuristic":
             distance = distance * (1 + norm(weights))
         return DoGState(weights, scalar(distance, weights), scalar(0, weights))
 
-    def _advance(
-        self, grads: PyTree, state: DoGState, view: Context
+    def direction(
+        self, grads: Updates, state: DoGState, context: Context
     ) -> tuple[PyTree, DoGState]:
-        grads = view.penalized(grads)
-        distance = sqrt(_squared_distance(view.weights, state.init_params))
+        grads = _penalized(grads, self.weight_decay, context)
+        distance = sqrt(_squared_distance(context.weights, state.init_params))
         distance = jnp.maximum(state.max_dist, distance)
         size = norm(grads)
         root = norm([sqrt(state.sum_sq_norm_grads + self.eps), size])
@@ -110,19 +131,23 @@ class DoG(AbstractGlobal[DoGState]):
                 rate,
             )
         seen = saturated(state.sum_sq_norm_grads + size**2)
-        steps = view.steps(grads, self.learning_rate * rate, None)
+        steps = context.steps(grads, self.learning_rate * rate, None)
         return steps, DoGState(None, distance, seen)
+
+    def metrics(self, state: DoGState) -> dict[str, ArrayLike]:
+        rate = divide(state.max_dist, sqrt(state.sum_sq_norm_grads + self.eps))
+        return {"effective_learning_rate": self.learning_rate * rate}
 
 
 class DoWGState(AbstractCountedState):
     """As `DoGState`, but the distance is squared and the gradients are weighted."""
 
-    init_params: PyTree
-    weighted_sq_norm_grads: Float[Array, ""]
-    estim_sq_dist: Float[Array, ""]
+    init_params: Precise
+    weighted_sq_norm_grads: Shared[Float[Array, ""]]
+    estim_sq_dist: Shared[Float[Array, ""]]
 
 
-class DoWG(AbstractGlobal[DoWGState]):
+class DoWG(AbstractTreeRule[DoWGState]):
     r"""`DoG` with each gradient weighted by the distance travelled until then.
 
     $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + r^2 \|g\|^2, \qquad
@@ -150,20 +175,28 @@ class DoWG(AbstractGlobal[DoWGState]):
     weight_decay: NonNegative | None = None
     mask: Mask = mask_field()
 
+    flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 
-    def _start(self, weights: PyTree, key: Array | None) -> DoWGState:
+    def init_state(self, context: InitContext) -> DoWGState:
+        weights = context.weights
         first = self.eps if self.init_estim_sq_dist is None else self.init_estim_sq_dist
         return DoWGState(weights, scalar(0, weights), scalar(first, weights))
 
-    def _advance(
-        self, grads: PyTree, state: DoWGState, view: Context
+    def direction(
+        self, grads: Updates, state: DoWGState, context: Context
     ) -> tuple[PyTree, DoWGState]:
-        grads = view.penalized(grads)
-        squared = _squared_distance(view.weights, state.init_params)
+        grads = _penalized(grads, self.weight_decay, context)
+        squared = _squared_distance(context.weights, state.init_params)
         squared = jnp.maximum(state.estim_sq_dist, squared)
         size = sqrt(squared) * norm(grads)
         root = norm([sqrt(state.weighted_sq_norm_grads), size])
         rate = self.learning_rate * divide(squared, root + self.eps)
         seen = saturated(state.weighted_sq_norm_grads + size**2)
-        return view.steps(grads, rate, None), DoWGState(None, seen, squared)
+        return context.steps(grads, rate, None), DoWGState(None, seen, squared)
+
+    def metrics(self, state: DoWGState) -> dict[str, ArrayLike]:
+        rate = divide(
+            state.estim_sq_dist, sqrt(state.weighted_sq_norm_grads) + self.eps
+        )
+        return {"effective_learning_rate": self.learning_rate * rate}

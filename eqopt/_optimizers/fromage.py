@@ -3,11 +3,8 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import CountState
 from .._transforms.trust_ratio import trust_ratio
+from ..extend import AbstractRule, CountState, Leaf, Mask, NonNegative, mask_field
 
 
 class Fromage(AbstractRule[CountState]):

@@ -1,13 +1,18 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.call import Step
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import AbstractCountedState
 from .._transforms.trust_ratio import trust_ratio
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    mask_field,
+)
 from ._formulas import coupled
 from .adam import adam
 

@@ -1,20 +1,22 @@
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
-import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, widen, zeros_like
-from .._core.call import Call, Step
-from .._core.fields import Fraction, NonNegative, resolve_schedules
-from .._core.masks import Mask, chosen, mask_field
-from .._core.optimizer import AbstractStage
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.tail import Tail
-from .._core.trees import leaves
 from .._transforms.trust_ratio import trust_ratio
-from .._typing import KeyPath, PyTree
-from ._formulas import as_step
+from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    mask_field,
+)
+from ._formulas import as_step, coupled
 from .sgd import TraceState, traced
 
 
@@ -24,7 +26,7 @@ class LARSState(AbstractCountedState):
     trace: PyTree
 
 
-class LARS(AbstractStage[LARSState]):
+class LARS(AbstractRule[LARSState]):
     r"""Momentum SGD with each leaf's gradient scaled to the norm of its weight.
 
     With $d = g + \lambda w$ and the `trust_coefficient` $c$:
@@ -51,51 +53,21 @@ class LARS(AbstractStage[LARSState]):
     momentum: Fraction = 0.9
     nesterov: bool = eqx.field(default=False, static=True)
 
-    _descends: ClassVar[bool | None] = True
+    bounds_gradients: ClassVar[bool] = False
 
     @property
     def mask(self) -> Mask:
         return self.weight_decay_mask
 
-    def _trusting(self, model: PyTree) -> frozenset[KeyPath]:
-        mask = self.trust_ratio_mask
-        return chosen(True if mask is None else mask, model)
+    def init_leaf(self, param: Array) -> LARSState:
+        return LARSState(jnp.zeros_like(param))
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> LARSState:
-        # A mask that does not fit fails now.
-        Tail.of(self, params, model)
-        self._trusting(model)
-        return LARSState(jax.tree.map(zeros_like, params), count=zero_count())
-
-    def _apply(
-        self, grads: PyTree, state: LARSState, params: PyTree, call: Call
-    ) -> tuple[PyTree, LARSState]:
-        call.need_params(self)
-        rule = resolve_schedules(self, state.count)
-        tail, trusting = Tail.during(call, rule, params), self._trusting(call.model)
-        weights, traces = leaves(params), leaves(state.trace)
-
-        @eqx.filter_jit
-        def run(
-            grad: Array, weight: Array, old: Array, decay: Any, trusts: bool
-        ) -> tuple[Step, Array]:
-            d, weight = grad.astype(old.dtype), widen(weight)
-            if decay is not None:
-                d = d + decay * weight
-            if trusts:
-                d = d * trust_ratio(d, weight, 0.0, rule.trust_coefficient, rule.eps)
-            update, new = traced(
-                -rule.learning_rate * d, TraceState(old), rule.momentum, rule.nesterov
-            )
-            return as_step(update, rule.learning_rate), cast_like(new.trace, old)
-
-        def step(path: KeyPath, grad: Array) -> Step:
-            result, traces[path] = run(
-                grad, weights[path], traces[path], tail.decay(path), path in trusting
-            )
-            return result
-
-        steps = jax.tree.map_with_path(step, grads)
-        trace = jax.tree.map_with_path(lambda path, _: traces[path], state.trace)
-        state = LARSState(trace, count=increment(state.count), start=state.start)
-        return call.emit(steps, params), state
+    def direction(
+        self, grad: Array, state: LARSState, leaf: Leaf
+    ) -> tuple[Step, LARSState]:
+        d, rate = coupled(grad, leaf), self.learning_rate
+        if "trust_ratio_mask" in leaf.masks:
+            d = d * trust_ratio(d, leaf.param, 0.0, self.trust_coefficient, self.eps)
+        old = TraceState(state.trace)
+        update, new = traced(-rate * d, old, self.momentum, self.nesterov)
+        return as_step(update, rate), LARSState(new.trace)

@@ -1,26 +1,47 @@
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from .._bases.tree import AbstractGlobal, Context
-from .._core.arrays import cast_like, widen, zeros_like
-from .._core.bridge import FromOptax
-from .._core.fields import NonNegative, Size
-from .._core.masks import Mask, mask_field
-from .._core.norm import norm
-from .._core.numerics import divide
-from .._core.scalars import dot, scalar
-from .._core.state import SUMMARY, AbstractCountedState
-from .._core.trees import each
+from .._core.scalars import scalar
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractTreeRule,
+    Context,
+    InitContext,
+    Mask,
+    NonNegative,
+    Params,
+    Precise,
+    Shared,
+    Size,
+    Summary,
+    Updates,
+    cast_like,
+    divide,
+    dot,
+    each,
+    mask_field,
+    norm,
+    zeros_like,
+)
 
 _ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
+
+
+# Optax's closures do not pickle, and these do.
+def _zoom_init(params: Params) -> Any:
+    return _ZOOM.init(params)
+
+
+def _zoom_update(*args: Any, **extra: Any) -> Any:
+    return _ZOOM.update(*args, **extra)
 
 
 class LBFGSState(AbstractCountedState):
@@ -35,11 +56,11 @@ class LBFGSState(AbstractCountedState):
         linesearch_state: The line search's own, or `None`.
     """
 
-    params: PyTree
-    updates: PyTree
-    diff_params_memory: PyTree = eqx.field(metadata=SUMMARY)
-    diff_updates_memory: PyTree = eqx.field(metadata=SUMMARY)
-    weights_memory: Float[Array, " memory_size"]
+    params: Precise
+    updates: Updates
+    diff_params_memory: Summary
+    diff_updates_memory: Summary
+    weights_memory: Shared[Float[Array, " memory_size"]]
     linesearch_state: Any
 
 
@@ -68,7 +89,7 @@ def _two_loops(
     return lax.scan(forward, vector, (order, alphas))[0]
 
 
-class LBFGS(AbstractGlobal[LBFGSState]):
+class LBFGS(AbstractTreeRule[LBFGSState]):
     r"""A quasi-Newton method for losses without noise, with a line search.
 
     $u = H g$, where the last changes $s$ in the weights and $y$ in the gradient give
@@ -105,19 +126,26 @@ class LBFGS(AbstractGlobal[LBFGSState]):
     memory_size: Size = eqx.field(default=10, static=True)
     scale_init_precond: bool = eqx.field(default=True, static=True)
     linesearch: optax.GradientTransformation | None = eqx.field(
-        default=_ZOOM, static=True
+        default=optax.GradientTransformationExtraArgs(_zoom_init, _zoom_update),
+        static=True,
     )
     _: KW_ONLY
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
-    def _start(self, weights: PyTree, key: Array | None) -> LBFGSState:
+    flattenable: ClassVar[bool] = True
+
+    @property
+    def evaluates_loss(self) -> bool:
+        return self.linesearch is not None
+
+    def init_state(self, context: InitContext) -> LBFGSState:
         def memory(weight: Array) -> Array:
             return lax.broadcast(zeros_like(weight), (self.memory_size,))
 
-        search_state = None
+        weights, search_state = context.weights, None
         if self.linesearch is not None and jax.tree.leaves(weights):
-            search_state = FromOptax(self.linesearch)._init(weights, weights, None)
+            search_state = context.init(self.linesearch)
             if optax.tree.get(search_state, "learning_rate") is None:
                 raise ValueError(
                     "LBFGS: `linesearch` must keep the length that it finds as the "
@@ -132,8 +160,8 @@ class LBFGS(AbstractGlobal[LBFGSState]):
             search_state,
         )
 
-    def _advance(
-        self, grads: PyTree, state: LBFGSState, view: Context
+    def direction(
+        self, grads: Updates, state: LBFGSState, context: Context
     ) -> tuple[PyTree, LBFGSState]:
         is_first, newest = state.count == 0, (state.count - 1) % self.memory_size
 
@@ -143,7 +171,7 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         def remember(x: Array, memory: Array) -> Array:
             return lax.dynamic_update_index_in_dim(memory, x, newest, 0)
 
-        weights = view.weights
+        weights = each(lambda _, w: w, grads, context.weights)
         s, y = each(change, weights, state.params), each(change, grads, state.updates)
         curvature, size = dot(s, y), dot(y, y)
         rho = state.weights_memory.at[newest].set(divide(1, curvature))
@@ -160,27 +188,39 @@ class LBFGS(AbstractGlobal[LBFGSState]):
         rate = 1.0 if self.learning_rate is None else self.learning_rate
         search_state = state.linesearch_state
         if search_state is not None:
-            search_state = self._search(directions, rate, search_state, view)
+            search_state = self._search(directions, rate, search_state, context)
             rate = rate * optax.tree.get(search_state, "learning_rate")
-        steps = view.steps(directions, rate, self.weight_decay)
+        steps = context.steps(directions, rate, self.weight_decay)
         return steps, LBFGSState(weights, grads, s, y, rho, search_state)
 
-    def _search(self, directions: PyTree, rate: Any, state: Any, view: Context) -> Any:
+    def metrics(self, state: LBFGSState) -> dict[str, ArrayLike]:
+        if state.linesearch_state is None:
+            return {}
+        length = optax.tree.get(state.linesearch_state, "learning_rate")
+        rate = 1.0 if self.learning_rate is None else self.learning_rate
+        return {"effective_learning_rate": rate * length}
+
+    def _search(
+        self, directions: Updates, rate: Any, state: Any, context: Context
+    ) -> Any:
         def fill(weight: Array, x: Array | None) -> Array:
             return jnp.zeros_like(weight) if x is None else cast_like(x, weight)
 
         assert self.linesearch is not None
-        value, value_fn = view.value, view.objective()
-        view.call.need_extra(self, "grad")
-        weights = jax.tree.map(widen, view.params)
-        grad = each(fill, weights, view.call.extra_for(view.params)["grad"])
+        objective, weights = context.objective, context.weights
+        value, grad = objective.value, each(fill, weights, objective.grad)
         updates = each(fill, weights, each(lambda u: -rate * u, directions))
         # The search is a `while_loop`, which has no reverse derivative.
         updates, weights, value, grad = lax.stop_gradient(
             (updates, weights, value, grad)
         )
         _, state = optax.with_extra_args_support(self.linesearch).update(
-            updates, state, weights, value=value, grad=grad, value_fn=value_fn
+            updates,
+            state,
+            weights,
+            value=value,
+            grad=grad,
+            value_fn=lambda w: objective(w),
         )
         if (info := optax.tree.get(state, "info")) is not None:
             # A search that fails reports infinite errors, and a state must be finite.

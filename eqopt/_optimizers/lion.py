@@ -5,12 +5,20 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Fraction, NonNegative, Positive
-from .._core.masks import Mask, mask_field
-from .._core.numerics import ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Positive,
+    ema,
+    mask_field,
+)
 
 
 class LionState(AbstractCountedState):
@@ -64,7 +72,7 @@ class Lion(AbstractLion, AbstractRule[LionState]):
         return jnp.sign(blend), state
 
 
-class ScaleByLion(AbstractLion, AbstractScaling[LionState]):
+class ScaleByLion(AbstractLion, AbstractLeafTransform[LionState]):
     """The direction of `Lion`, as a stage of a `Chain`.
 
     Args:

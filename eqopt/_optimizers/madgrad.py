@@ -4,13 +4,19 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.call import Step
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    Precise,
+    Step,
+    abs2,
+    mask_field,
+)
 from ._formulas import as_step, capped_sum, coupled, divide_with_eps
 
 
@@ -19,7 +25,7 @@ class MADGRADState(AbstractCountedState):
 
     grad_sum_sq: PyTree
     s: PyTree
-    x0: PyTree
+    x0: Precise
 
 
 def _cbrt(x: Array) -> Array:
@@ -34,6 +40,8 @@ class MADGRAD(AbstractRule[MADGRADState]):
 
     $$s \leftarrow s + \gamma d, \qquad v \leftarrow v + \gamma |d|^2, \qquad
     w \leftarrow \mu w + (1 - \mu) \left(w_0 - \frac{s}{\sqrt[3] v + \epsilon}\right)$$
+
+    So an edit to the weights after the first step fades, by $1 - \mu$ a step.
 
     From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
     Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
@@ -65,6 +73,7 @@ class MADGRAD(AbstractRule[MADGRADState]):
         gamma = (self.learning_rate + self.eps) * jnp.sqrt(leaf.t.astype(jnp.float32))
         total = capped_sum(state.grad_sum_sq + gamma * abs2(grad))
         s = state.s + gamma * grad
-        target = state.x0 - divide_with_eps(s, _cbrt(total), self.eps)
+        x0 = jnp.where(leaf.t == 1, leaf.param, state.x0)  # weights loaded after `init`
+        target = x0 - divide_with_eps(s, _cbrt(total), self.eps)
         update = (1 - self.momentum) * (target - leaf.param)
-        return as_step(update, self.learning_rate), MADGRADState(total, s, state.x0)
+        return as_step(update, self.learning_rate), MADGRADState(total, s, x0)

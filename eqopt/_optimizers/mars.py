@@ -1,20 +1,21 @@
-import dataclasses
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, Leaf
-from .._core.call import Call
-from .._core.fields import Decay, NonNegative, resolve_schedules
-from .._core.masks import Mask, chosen, mask_field
-from .._core.norm import clip_to, norm
-from .._core.state import AbstractCountedState
-from .._core.tail import Tail
-from .._core.trees import only
+from .._core.norm import clip_to
 from .._typing import PyTree
-from ..select import matrices
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Layout,
+    Leaf,
+    Mask,
+    NonNegative,
+    mask_field,
+    norm,
+)
 from .adam import adam
 
 
@@ -26,14 +27,14 @@ class MARSState(AbstractCountedState):
     previous_gradient: PyTree
 
 
-class MARS(AbstractLeafwise[MARSState]):
+class MARS(AbstractRule[MARSState]):
     r"""`AdamW` on a clipped gradient whose variance is reduced by the one before.
 
     $$c = g_t + \gamma \frac{\beta_1}{1 - \beta_1} (g_t - g_{t-1}), \qquad
     u = \operatorname{adam}\left(\frac{c}{\max(1, \|c\|)}\right), \qquad g_0 = 0$$
 
-    The norm is per leaf, so the steps depend on the scale of the loss. Leaves outside
-    `select.matrices` take plain Adam's direction.
+    The norm is per leaf, so the steps depend on the scale of the loss. Vectors and
+    scalars take plain Adam's direction.
 
     This is the one-gradient variant from Yuan et al., *MARS: Unleashing the Power of
     Variance Reduction for Training Large Models*, arXiv 2411.10438.
@@ -52,8 +53,6 @@ class MARS(AbstractLeafwise[MARSState]):
     _: KW_ONLY
     mask: Mask = mask_field()
 
-    _descends: ClassVar[bool | None] = True
-
     def init_leaf(self, param: Array) -> MARSState:
         return MARSState(*map(jnp.zeros_like, (param, param.real, param)))
 
@@ -67,16 +66,6 @@ class MARS(AbstractLeafwise[MARSState]):
         u, mu, nu = adam(c, state, leaf.t, self.b1, self.b2, self.eps)
         return u, MARSState(mu, nu, previous)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> MARSState:
-        Tail.of(self, params, model)  # a mask that does not fit fails now
-        state = self._init_leaves(params)
-        previous = only(state.previous_gradient, chosen(matrices, model))
-        return dataclasses.replace(state, previous_gradient=previous)
-
-    def _apply(
-        self, grads: PyTree, state: MARSState, params: PyTree, call: Call
-    ) -> tuple[PyTree, MARSState]:
-        rule = resolve_schedules(self, state.count)
-        return rule._apply_leaves(
-            grads, state, params, call, Tail.during(call, rule, params)
-        )
+    def adapt_state(self, state: MARSState, layout: Layout | None) -> MARSState:
+        is_vector = layout is None or layout.kind == "vector"
+        return MARSState(state.mu, state.nu, None) if is_vector else state

@@ -1,31 +1,46 @@
 """Momentum with a Polyak step on a running linear model of the loss."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._bases.leaf import Counted
-from .._bases.tree import NEGLIGIBLE, AbstractGlobal, Context, real_zeros_like
-from .._core.arrays import zeros_like
-from .._core.fields import Decay, Hyper, NonNegative
-from .._core.numerics import abs2, debias, divide, ema
-from .._core.scalars import dot, scalar
-from .._core.state import AbstractCountedState
-from .._core.trees import each
+from .._core.scalars import scalar
 from .._typing import PyTree
-from ._formulas import divide_by_root
+from ..extend import (
+    AbstractCountedState,
+    AbstractTreeRule,
+    Context,
+    Decay,
+    Hyper,
+    InitContext,
+    NonNegative,
+    Params,
+    Shared,
+    Updates,
+    abs2,
+    debias,
+    divide,
+    dot,
+    each,
+    ema,
+    real_zeros_like,
+    zeros_like,
+)
+from ._formulas import NEGLIGIBLE, divide_by_root
+
+Counted = TypeVar("Counted", bound=AbstractCountedState)
 
 
 class MomoState(AbstractCountedState):
     """Averages of the gradient, the loss and `<g, w>`; and the loss's lower bound."""
 
     exp_avg: PyTree
-    barf: Float[Array, ""]
-    gamma: Float[Array, ""]
-    lb: Float[Array, ""]
+    barf: Shared[Float[Array, ""]]
+    gamma: Shared[Float[Array, ""]]
+    lb: Shared[Float[Array, ""]]
 
 
 class MomoAdamState(AbstractCountedState):
@@ -33,35 +48,37 @@ class MomoAdamState(AbstractCountedState):
 
     exp_avg: PyTree
     exp_avg_sq: PyTree
-    barf: Float[Array, ""]
-    gamma: Float[Array, ""]
-    lb: Float[Array, ""]
+    barf: Shared[Float[Array, ""]]
+    gamma: Shared[Float[Array, ""]]
+    lb: Shared[Float[Array, ""]]
 
 
-class _AbstractMomo(AbstractGlobal[Counted]):
+class _AbstractMomo(AbstractTreeRule[Counted]):
     learning_rate: eqx.AbstractVar[Any]
+    weight_decay: eqx.AbstractVar[Any]
     lower_bound: eqx.AbstractVar[Any]
     adapt_lower_bound: eqx.AbstractVar[bool]
 
+    flattenable: ClassVar[bool] = True
     # The step solves a problem in which every weight decays alike.
-    mask: ClassVar[None] = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    mask: ClassVar[None] = None
 
-    def _scalars(self, weights: PyTree) -> list[Array]:
+    def _scalars(self, weights: Params) -> list[Array]:
         return [scalar(x, weights) for x in (0, 0, self.lower_bound)]
 
     def _model_step(
         self,
-        grads: PyTree,
+        grads: Updates,
         mean: PyTree,
-        directions: PyTree,
+        directions: Updates,
         state: MomoState | MomoAdamState,
-        view: Context,
+        context: Context,
         decay: Any,
         mass: Any,
     ) -> tuple[PyTree, list[Array]]:
         """The steps and the scalars. The averages' weights add up to `mass`."""
-        weights, rate = view.weights, self.learning_rate
-        barf = ema(state.barf, view.value, decay)
+        weights, rate = context.weights, self.learning_rate
+        barf = ema(state.barf, context.objective.value, decay)
         gamma = ema(state.gamma, dot(grads, weights), decay)
         here, slope = dot(mean, weights), dot(mean, directions)
         shrink = 1 + rate * self.weight_decay
@@ -78,7 +95,7 @@ class _AbstractMomo(AbstractGlobal[Counted]):
             bound = jnp.maximum(reached, self.lower_bound)
         share = divide(tau, rate)
         directions = each(lambda u: share * u, directions)
-        steps = view.steps(directions, rate, self.weight_decay / shrink)
+        steps = context.steps(directions, rate, self.weight_decay / shrink)
         return steps, [barf, gamma, scalar(bound, weights)]
 
 
@@ -114,15 +131,16 @@ class Momo(_AbstractMomo[MomoState]):
     weight_decay: NonNegative = 0.0
     adapt_lower_bound: bool = eqx.field(default=False, static=True)
 
-    def _start(self, weights: PyTree, key: Array | None) -> MomoState:
+    def init_state(self, context: InitContext) -> MomoState:
+        weights = context.weights
         return MomoState(jax.tree.map(zeros_like, weights), *self._scalars(weights))
 
-    def _advance(
-        self, grads: PyTree, state: MomoState, view: Context
+    def direction(
+        self, grads: Updates, state: MomoState, context: Context
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
         mean = each(lambda g, m: ema(m, g, decay), grads, state.exp_avg)
-        steps, scalars = self._model_step(grads, mean, mean, state, view, decay, 1)
+        steps, scalars = self._model_step(grads, mean, mean, state, context, decay, 1)
         return steps, MomoState(mean, *scalars)
 
 
@@ -151,23 +169,24 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
     weight_decay: NonNegative = 0.0
     adapt_lower_bound: bool = eqx.field(default=False, static=True)
 
-    def _start(self, weights: PyTree, key: Array | None) -> MomoAdamState:
+    def init_state(self, context: InitContext) -> MomoAdamState:
+        weights = context.weights
         return MomoAdamState(
             jax.tree.map(zeros_like, weights),
             jax.tree.map(real_zeros_like, weights),
             *self._scalars(weights),
         )
 
-    def _advance(
-        self, grads: PyTree, state: MomoAdamState, view: Context
+    def direction(
+        self, grads: Updates, state: MomoAdamState, context: Context
     ) -> tuple[PyTree, MomoAdamState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
             return divide_by_root(m, debias(v, self.b2, t), self.eps)
 
         mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
         square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
-        directions = each(direction, mean, square, view.ages)
+        directions = each(direction, mean, square, context.ages)
         steps, scalars = self._model_step(
-            grads, mean, directions, state, view, self.b1, 1 - self.b1**view.t
+            grads, mean, directions, state, context, self.b1, 1 - self.b1**context.t
         )
         return steps, MomoAdamState(mean, square, *scalars)

@@ -2,9 +2,7 @@ from dataclasses import KW_ONLY
 
 import equinox as eqx
 
-from .._bases.leaf import AbstractRule
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
+from ..extend import AbstractRule, Decay, Mask, NonNegative, mask_field
 from .adam import AbstractAdam, AdamState
 
 

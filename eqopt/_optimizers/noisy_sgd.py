@@ -1,17 +1,21 @@
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-from jaxtyping import Array
-
-from .._bases.tree import AbstractGlobal, Context
-from .._core.fields import NonNegative
-from .._core.masks import Mask, mask_field
 from .._core.random import Seed, key_data
 from .._transforms.noise import AddNoiseState, noisy
 from .._typing import PyTree
+from ..extend import (
+    AbstractTreeRule,
+    Context,
+    InitContext,
+    Mask,
+    NonNegative,
+    Updates,
+    mask_field,
+)
 
 
-class NoisySGD(AbstractGlobal[AddNoiseState]):
+class NoisySGD(AbstractTreeRule[AddNoiseState]):
     r"""Gradient descent after `AddNoise`, whose arguments it takes.
 
     $$u = g + \mathcal N(0, \text{eta} / t^\gamma)$$
@@ -29,13 +33,14 @@ class NoisySGD(AbstractGlobal[AddNoiseState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 
-    def _start(self, weights: PyTree, key: Array | None) -> AddNoiseState:
-        return AddNoiseState(key_data(self.key if key is None else key))
+    def init_state(self, context: InitContext) -> AddNoiseState:
+        return AddNoiseState(key_data(self.key if context.key is None else context.key))
 
-    def _advance(
-        self, grads: PyTree, state: AddNoiseState, view: Context
+    def direction(
+        self, grads: Updates, state: AddNoiseState, context: Context
     ) -> tuple[PyTree, AddNoiseState]:
-        grads, state = noisy(grads, state, view.params, self.eta, self.gamma)
-        return view.steps(grads, self.learning_rate, self.weight_decay), state
+        grads, state = noisy(grads, state, context.t, self.eta, self.gamma)
+        return context.steps(grads, self.learning_rate, self.weight_decay), state

@@ -5,14 +5,25 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.call import Step
-from .._core.fields import Fraction, NonNegative, is_zero
-from .._core.masks import Mask, mask_field
-from .._core.norm import clip_to, norm
-from .._core.numerics import bounded, ema
-from .._core.state import SUMMARY, AbstractCountedState
+from .._core.fields import is_zero
+from .._core.norm import clip_to
+from .._core.numerics import bounded
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    Summary,
+    ema,
+    mask_field,
+    norm,
+)
 from ._formulas import divide_by_root
 
 
@@ -20,7 +31,7 @@ class NovoGradState(AbstractCountedState):
     """The momentum, `mu`, and one average squared norm for each leaf, `nu`."""
 
     mu: PyTree
-    nu: PyTree = eqx.field(metadata=SUMMARY)
+    nu: Summary
 
 
 class AbstractNovoGrad(AbstractLeafwise[NovoGradState]):
@@ -80,7 +91,7 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
         return Step(state.mu, self.learning_rate), state
 
 
-class ScaleByNovograd(AbstractNovoGrad, AbstractScaling[NovoGradState]):
+class ScaleByNovograd(AbstractNovoGrad, AbstractLeafTransform[NovoGradState]):
     """The direction of `NovoGrad`, as a stage of a `Chain`.
 
     Examples:

@@ -5,11 +5,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import Decay, Hyper, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Hyper,
+    Leaf,
+    Mask,
+    NonNegative,
+    mask_field,
+)
 from .adam import adam
 from .optimistic_gradient import extrapolated
 

@@ -5,11 +5,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Hyper, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Hyper,
+    Leaf,
+    Mask,
+    NonNegative,
+    mask_field,
+)
 
 
 class OptimisticGradientState(AbstractCountedState):
@@ -64,7 +71,7 @@ class OptimisticGradientDescent(
 
 
 class ScaleByOptimisticGradient(
-    AbstractOptimisticGradient, AbstractScaling[OptimisticGradientState]
+    AbstractOptimisticGradient, AbstractLeafTransform[OptimisticGradientState]
 ):
     """The direction of `OptimisticGradientDescent`, as a stage of a `Chain`.
 

@@ -3,19 +3,26 @@ from typing import ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from .._bases.tree import NEGLIGIBLE, AbstractGlobal, Context
-from .._core.fields import Hyper, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.norm import norm
-from .._core.numerics import sqrt
 from .._core.scalars import scalar
-from .._core.state import CountState
 from .._typing import PyTree
+from ..extend import (
+    AbstractTreeRule,
+    Context,
+    CountState,
+    Hyper,
+    InitContext,
+    Mask,
+    NonNegative,
+    Updates,
+    mask_field,
+    norm,
+    sqrt,
+)
+from ._formulas import NEGLIGIBLE
 
 
-class PolyakSGD(AbstractGlobal[CountState]):
+class PolyakSGD(AbstractTreeRule[CountState]):
     r"""Gradient descent whose rate comes from the loss, the extra argument `value`.
 
     $$\eta = s \min\left(\frac{f - f_\min}{\|s g\|^2 + \epsilon}, \eta_\max\right)$$
@@ -47,15 +54,16 @@ class PolyakSGD(AbstractGlobal[CountState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 
-    def _start(self, weights: PyTree, key: Array | None) -> CountState:
+    def init_state(self, context: InitContext) -> CountState:
         return CountState()
 
-    def _advance(
-        self, grads: PyTree, state: CountState, view: Context
+    def direction(
+        self, grads: Updates, state: CountState, context: Context
     ) -> tuple[PyTree, CountState]:
-        gap = view.value - self.f_min
+        gap = context.objective.value - self.f_min
         if self.variant == "sps+":
             gap = jnp.maximum(gap, 0)
         size = norm([self.scaling * norm(grads), sqrt(scalar(self.eps, grads))])
@@ -63,4 +71,4 @@ class PolyakSGD(AbstractGlobal[CountState]):
         size = jnp.where(is_flat, 1, size)
         rate = jnp.minimum(gap / size / size, self.max_learning_rate)
         rate = jnp.where(is_flat, 0, self.scaling * rate)
-        return view.steps(grads, rate, self.weight_decay), CountState()
+        return context.steps(grads, rate, self.weight_decay), CountState()

@@ -1,15 +1,31 @@
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._bases.tree import Context
-from .._core.fields import Decay, NonNegative, Number, Positive, Schedule
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, bounded, divide, ema, sqrt
-from .._core.scalars import dot, saturated, total
-from .._core.state import AbstractCountedState
-from .._core.trees import each
+from .._core.fields import Number, Schedule
+from .._core.numerics import bounded
+from .._core.scalars import saturated, total
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    Context,
+    Decay,
+    InitContext,
+    Mask,
+    NonNegative,
+    Positive,
+    Precise,
+    Shared,
+    Updates,
+    abs2,
+    divide,
+    dot,
+    each,
+    ema,
+    mask_field,
+    sqrt,
+)
 from ._distance import AbstractDistanceAdam
 
 
@@ -19,9 +35,9 @@ class ProdigyState(AbstractCountedState):
     exp_avg: PyTree
     exp_avg_sq: PyTree
     grad_sum: PyTree
-    params0: PyTree
-    estim_lr: Float[Array, ""]
-    numerator_weighted: Float[Array, ""]
+    params0: Precise
+    estim_lr: Shared[Float[Array, ""]]
+    numerator_weighted: Shared[Float[Array, ""]]
 
 
 class Prodigy(AbstractDistanceAdam[ProdigyState]):
@@ -66,11 +82,12 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
     safeguard_warmup: bool = eqx.field(default=False, static=True)
     weight_decay_mask: Mask = mask_field()
 
-    def _start(self, weights: PyTree, key: Array | None) -> ProdigyState:
+    def init_state(self, context: InitContext) -> ProdigyState:
+        weights = context.weights
         return ProdigyState(params0=weights, **self._fresh(weights))
 
-    def _advance(
-        self, grads: PyTree, state: ProdigyState, view: Context
+    def direction(
+        self, grads: Updates, state: ProdigyState, context: Context
     ) -> tuple[PyTree, ProdigyState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
             # 1, except for a leaf that joined late and has a bias of its own.
@@ -79,8 +96,8 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
 
         (b1, b2), d = self._betas(state.count), state.estim_lr
         b3 = b2**0.5 if self.beta3 is None else self.beta3
-        rate, growth = self._rate(d, state.count, view.t), d / self.estim_lr0
-        back = each(lambda w, w0: w0 - w, view.weights, state.params0)
+        rate, growth = self._rate(d, state.count, context.t), d / self.estim_lr0
+        back = jax.tree.map(jnp.subtract, state.params0, context.weights)
         numerator = b3 * state.numerator_weighted + growth * rate * dot(grads, back)
         numerator = saturated(numerator)
         share = growth * (d if self.safeguard_warmup else rate)
@@ -90,6 +107,6 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         scaled = each(lambda g: bounded(d * g), grads)
         mean = each(lambda g, m: ema(m, g, b1), scaled, state.exp_avg)
         square = each(lambda g, v: ema(v, abs2(g), b2), scaled, state.exp_avg_sq)
-        directions = each(direction, mean, square, view.ages)
-        steps = view.steps(directions, rate, self.weight_decay)
+        directions = each(direction, mean, square, context.ages)
+        steps = context.steps(directions, rate, self.weight_decay)
         return steps, ProdigyState(mean, square, grad_sum, None, distance, numerator)

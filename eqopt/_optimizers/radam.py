@@ -5,12 +5,21 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import debias, divide, sqrt
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    debias,
+    divide,
+    mask_field,
+    sqrt,
+)
 from ._formulas import corrected
 from .adam import adam
 
@@ -81,7 +90,7 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
     mask: Mask = mask_field()
 
 
-class ScaleByRadam(AbstractRAdam, AbstractScaling[RAdamState]):
+class ScaleByRadam(AbstractRAdam, AbstractLeafTransform[RAdamState]):
     """The direction of `RAdam`, as a stage of a `Chain`.
 
     Examples:

@@ -5,13 +5,22 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.call import Step
-from .._core.fields import Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    abs2,
+    debias,
+    ema,
+    mask_field,
+)
 from ._formulas import as_step, divide_by_root, rsqrt
 from .sgd import TraceState, traced
 
@@ -124,7 +133,7 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
         )
 
 
-class ScaleByRms(AbstractRMSProp, AbstractScaling[RMSPropState]):
+class ScaleByRms(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
     """The direction of `RMSProp`, as a stage of a `Chain`.
 
     Examples:
@@ -147,7 +156,7 @@ class ScaleByRms(AbstractRMSProp, AbstractScaling[RMSPropState]):
         return self._rescale(grad, state, leaf.t)
 
 
-class ScaleByStddev(AbstractRMSProp, AbstractScaling[RMSPropState]):
+class ScaleByStddev(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
     """The direction of a centred `RMSProp`, as a stage of a `Chain`.
 
     Examples:

@@ -5,12 +5,20 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.call import Step
-from .._core.fields import Fraction, NonNegative, Positive
-from .._core.masks import Mask, mask_field
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Positive,
+    Step,
+    mask_field,
+)
 from ._formulas import as_step, componentwise
 
 
@@ -86,7 +94,7 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
         return as_step(-state.prev_updates, rate, shrink), state
 
 
-class ScaleByRprop(AbstractRprop, AbstractScaling[RpropState]):
+class ScaleByRprop(AbstractRprop, AbstractLeafTransform[RpropState]):
     """The steps of `Rprop`, pointing uphill, as a stage of a `Chain`.
 
     Examples:

@@ -5,11 +5,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, AbstractScaling, Leaf
-from .._core.fields import Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractRule,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    mask_field,
+)
 
 
 class TraceState(AbstractCountedState):
@@ -61,7 +67,7 @@ class SGD(AbstractRule[TraceState]):
         return traced(grad, state, self.momentum, self.nesterov)
 
 
-class Trace(AbstractScaling[TraceState]):
+class Trace(AbstractLeafTransform[TraceState]):
     """The momentum of `SGD`, as a stage of a `Chain`.
 
     Examples:

@@ -4,10 +4,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.fields import NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.state import CountState
+from ..extend import (
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    CountState,
+    Leaf,
+    Mask,
+    NonNegative,
+    mask_field,
+)
 
 
 class AbstractSign(AbstractLeafwise[CountState]):
@@ -42,7 +48,7 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
     mask: Mask = mask_field()
 
 
-class ScaleBySign(AbstractSign, AbstractScaling[CountState]):
+class ScaleBySign(AbstractSign, AbstractLeafTransform[CountState]):
     """The direction of `SignSGD`, as a stage of a `Chain`.
 
     Examples:

@@ -4,12 +4,17 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    ema,
+    mask_field,
+)
 
 
 class SignumState(AbstractCountedState):

@@ -2,25 +2,34 @@ import functools
 from dataclasses import KW_ONLY
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise, AbstractRule, AbstractScaling, Leaf
-from .._core.arrays import zeros_like
-from .._core.fields import Decay, Fraction, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, ema
-from .._core.state import SUMMARY, AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    AbstractLeafwise,
+    AbstractRule,
+    Decay,
+    Fraction,
+    Leaf,
+    Mask,
+    NonNegative,
+    Summary,
+    abs2,
+    ema,
+    mask_field,
+    zeros_like,
+)
 from ._formulas import capped_sum, rsqrt
 
 
 class SM3State(AbstractCountedState):
     """`mu` has a list for each leaf, one accumulator an axis. `nu` is the momentum."""
 
-    mu: PyTree = eqx.field(metadata=SUMMARY)
+    mu: Summary
     nu: PyTree
 
 
@@ -89,7 +98,7 @@ class SM3(AbstractSM3, AbstractRule[SM3State]):
         return _sm3(grad, state, self.momentum, 1.0, self.eps)
 
 
-class ScaleBySM3(AbstractSM3, AbstractScaling[SM3State]):
+class ScaleBySM3(AbstractSM3, AbstractLeafTransform[SM3State]):
     """The direction of `SM3`, as a stage of a `Chain`.
 
     Args:

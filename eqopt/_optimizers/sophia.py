@@ -1,54 +1,69 @@
-import dataclasses
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.tree import AbstractGlobal, Context, real_zeros_like
-from .._core.arrays import cast_like, widen, zeros_like
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Want
-from .._core.fields import Decay, NonNegative, Positive, Size
-from .._core.masks import Mask, mask_field
-from .._core.numerics import debias, divide, ema
-from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.random import KeyData, draw, key_data
+from .._core.random import draw, key_data
 from .._core.scalars import saturated
-from .._core.state import AbstractCountedState, AbstractState
-from .._core.trees import each
 from .._transforms.clip import clipped
 from .._typing import PyTree
 from ..control import maybe_do
+from ..extend import (
+    AbstractCountedState,
+    AbstractOptimizer,
+    AbstractState,
+    AbstractTransform,
+    AbstractTreeRule,
+    Context,
+    Decay,
+    InitContext,
+    Mask,
+    NonNegative,
+    OptState,
+    Params,
+    Positive,
+    Random,
+    Size,
+    Updates,
+    as_optimizer,
+    cast_like,
+    debias,
+    divide,
+    each,
+    ema,
+    mask_field,
+    real_zeros_like,
+    state_of,
+    zeros_like,
+)
 
 
 class HutchinsonState(AbstractState):
     """`key` is the data of the next estimate's key."""
 
-    key: KeyData
+    key: Random
 
 
-class Hutchinson(AbstractStage[HutchinsonState]):
+class Hutchinson(AbstractTransform[HutchinsonState]):
     """An unbiased estimate of the Hessian's diagonal: `z * (H @ z)`, for signs `z`."""
 
     flattenable: ClassVar[bool] = True
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
-    ) -> HutchinsonState:
-        return HutchinsonState(key_data(0 if key is None else key))
+    def init_state(self, context: InitContext) -> HutchinsonState:
+        return HutchinsonState(key_data(0 if context.key is None else context.key))
 
-    def _apply(
-        self, grads: PyTree, state: HutchinsonState, params: PyTree, call: Call
-    ) -> tuple[PyTree, HutchinsonState]:
+    def transform(
+        self, grads: Updates, state: HutchinsonState, context: Context
+    ) -> tuple[Updates, HutchinsonState]:
         def sign(key: Array, weight: Array) -> Array:
             signs = jax.random.rademacher(key, weight.shape, jnp.float32)
             return signs.astype(weight.dtype)
 
-        weights = jax.tree.map(widen, params)
+        weights = context.weights
         signs, key = draw(sign, state.key, weights)
-        _, product = jax.jvp(jax.grad(call.extra["obj_fn"]), (weights,), (signs,))
+        _, product = jax.jvp(jax.grad(context.extra["obj_fn"]), (weights,), (signs,))
         return jax.tree.map(jnp.multiply, product, signs), HutchinsonState(key)
 
 
@@ -57,10 +72,10 @@ class SophiaState(AbstractCountedState):
 
     mu: PyTree
     nu: PyTree
-    hessian_fn_state: Any
+    hessian_fn_state: Annotated[OptState, state_of("hessian_diagonal_fn", "hessian")]
 
 
-class Sophia(AbstractGlobal[SophiaState]):
+class Sophia(AbstractTreeRule[SophiaState]):
     r"""Divide the average gradient by the Hessian's diagonal $h$, and clip the result.
 
     $$u = \text{clip}\left(\frac{m / (1 - \beta_1^t)}{\max(\gamma h, \epsilon)},
@@ -102,22 +117,26 @@ class Sophia(AbstractGlobal[SophiaState]):
     clip_threshold: Positive | None = 1.0
     update_interval: Size = 10
     hessian_diagonal_fn: AbstractOptimizer[Any] = eqx.field(
-        default=Hutchinson(), converter=as_optimizer
+        converter=as_optimizer, default=Hutchinson()
     )
 
+    flattenable: ClassVar[bool] = True
+    evaluates_loss: ClassVar[bool] = True
+
     @property
-    def mask(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def mask(self) -> Any:
         return self.weight_decay_mask
 
-    def _start(self, weights: PyTree, key: Array | None) -> SophiaState:
+    def init_state(self, context: InitContext) -> SophiaState:
+        weights = context.weights
         return SophiaState(
             jax.tree.map(zeros_like, weights),
             jax.tree.map(real_zeros_like, weights),
-            self.hessian_diagonal_fn._init(weights, weights, key),
+            context.init(self.hessian_diagonal_fn),
         )
 
-    def _advance(
-        self, grads: PyTree, state: SophiaState, view: Context
+    def direction(
+        self, grads: Updates, state: SophiaState, context: Context
     ) -> tuple[PyTree, SophiaState]:
         def direction(m: Array, h: Array, t: Array) -> Array:
             u = divide(debias(m, self.b1, t), jnp.maximum(self.gamma * h, self.eps))
@@ -128,21 +147,23 @@ class Sophia(AbstractGlobal[SophiaState]):
 
         def refresh(carry: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
             nu, fn_state = carry
-            estimate, fn_state = self.hessian_diagonal_fn._apply(
-                grads, fn_state, view.params, call
+            estimate, fn_state = context.update(
+                self.hessian_diagonal_fn, grads, fn_state, weights, obj_fn=loss
             )
             return eqx.combine(each(blend, grads, nu, estimate), nu), fn_state
 
-        view.call.need_params(self)
-        name = "value_fn" if view.call.extra.get("obj_fn") is None else "obj_fn"
-        extra = {**view.call.extra, "obj_fn": view.objective(name)}
-        call = dataclasses.replace(view.call, want=Want.UPDATES, extra=extra)
+        def loss(weights: Params) -> Array:
+            return objective(
+                weights, "obj_fn" if objective.has("obj_fn") else "value_fn"
+            )
+
+        objective, weights = context.objective, context.weights
         mu = each(lambda g, m: ema(m, g, self.b1), grads, state.mu)
-        directions = each(direction, mu, state.nu, view.ages)
+        directions = each(direction, mu, state.nu, context.ages)
         nu, fn_state = maybe_do(
             state.count % self.update_interval == 0,
             refresh,
             (state.nu, state.hessian_fn_state),
         )
-        steps = view.steps(directions, self.learning_rate, self.weight_decay)
+        steps = context.steps(directions, self.learning_rate, self.weight_decay)
         return steps, SophiaState(mu, nu, fn_state)

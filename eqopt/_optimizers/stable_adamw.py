@@ -4,13 +4,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractRule, Leaf
-from .._core.call import Step
-from .._core.fields import Decay, NonNegative
-from .._core.masks import Mask, mask_field
-from .._core.numerics import abs2, debias, divide
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractRule,
+    Decay,
+    Leaf,
+    Mask,
+    NonNegative,
+    Step,
+    abs2,
+    debias,
+    divide,
+    mask_field,
+)
 from .adam import adam
 
 

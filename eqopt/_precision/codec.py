@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, BFloat16, UInt16, UInt32
 
 from .._core.arrays import cast_like, placed
+from .._typing import promoting
 from .quantized import Quantized
 from .rounding import (
     as_bfloat16,
@@ -131,6 +132,7 @@ def _dequantize(stored: Quantized) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
+@promoting
 def _quantize(x: Array, salt: UInt32[Array, ""], axis: int, size: int) -> Quantized:
     # All else reads `x` through this one cast. Given a second use, XLA stores `x` in
     # full instead of computing it again in each pass.

@@ -2,27 +2,25 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
 from .._core.arrays import working_dtype
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import Size
-from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.state import AbstractState, increment, zero_count
-from .._core.trees import ancestor, dotted, leaves, nodes
-from .._core.walk import Part
-from .._typing import KeyPath, PyTree
-from .._wrappers.multi_steps import MultiStepsState
-from ..tree._params import map_param_trees
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer, AbstractStage
+from .._core.slots import Slot, slots
+from .._core.state import AbstractState, Random, Role, fields_of, increment, zero_count
+from .._core.trees import dotted, leaves, nodes
+from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
 from .rounding import fold, salt_words
 
@@ -33,16 +31,16 @@ _EXACT = optax.ScaleByLBFGSState | optax.contrib.SAMState
 class CompressedState(AbstractState):
     """The state of `CompressState`, whose rounding comes from `count` and `key`."""
 
-    count: Int[Array, ""]
-    key: UInt32[Array, "2"]
-    inner_state: Any
+    count: Random
+    key: Random
+    inner_state: OptState
 
 
 def _dtype_name(dtype: Any) -> Any:
     return jnp.dtype(dtype).name if isinstance(dtype, type | jnp.dtype) else dtype
 
 
-class CompressState(AbstractWrapper[CompressedState]):
+class CompressState(AbstractAround[CompressedState]):
     r"""Keep the large, weight-shaped arrays of `inner`'s state in 16 or 8 bits.
 
     Each stage reads its state as float32, steps with the unrounded values, and rounds
@@ -75,34 +73,43 @@ class CompressState(AbstractWrapper[CompressedState]):
     min_size: Size = eqx.field(default=1024, static=True)
     seed: int = eqx.field(default=0, static=True)
 
+    flattenable: ClassVar[bool] = True
+
+    @property
+    def gives_step(self) -> bool:
+        return self.inner.gives_step
+
     def _compress(self, x: Any) -> Stored:
         is_wide = eqx.is_array(x) and x.dtype in (jnp.float32, jnp.float64)
         if not is_wide or x.ndim == 0 or x.size < self.min_size:
             return x
         return compress(x, self.dtype, self.group_size)
 
-    def _compress_accumulators(self, state: PyTree) -> PyTree:
-        def visit(node: Any) -> Any:
-            if not isinstance(node, MultiStepsState):
-                return node
-            return dataclasses.replace(
-                node,
-                acc_grads=jax.tree.map(self._compress, node.acc_grads),
-                inner_opt_state=self._compress_accumulators(node.inner_opt_state),
-            )
+    def _compress_accumulators(self, state: OptState) -> OptState:
+        """Those of the wrappers, which read and write a compressed one themselves."""
 
-        stops = MultiStepsState | CompressedState
-        return jax.tree.map(visit, state, is_leaf=lambda x: isinstance(x, stops))
+        def visit(node: Any) -> Any:
+            if isinstance(node, CompressedState) or not isinstance(node, AbstractState):
+                return node
+            inner = fields_of(node, Role.INNER).items()
+            new = {name: self._compress_accumulators(x) for name, x in inner}
+            for name, tree in fields_of(node, Role.ACCUMULATOR).items():
+                new[name] = jax.tree.map(self._compress, tree)
+            return dataclasses.replace(node, **new)
+
+        return jax.tree.map(
+            visit, state, is_leaf=lambda x: isinstance(x, AbstractState)
+        )
 
     def _pushed(self, salt: Array | None) -> AbstractOptimizer[Any]:
         """`inner`, with a codec around each stage and so inside any `cond`."""
         numbers = itertools.count()
 
         def stops(x: Any) -> bool:
-            return _is_stage(x) or isinstance(x, CompressState)
+            return isinstance(x, AbstractStage | CompressState)
 
         def wrap(x: Any) -> Any:
-            if not _is_stage(x):
+            if not isinstance(x, AbstractStage):
                 return x
             own = None if salt is None else fold(salt, next(numbers))
             return _Coded(x, self._compress, own)
@@ -110,94 +117,90 @@ class CompressState(AbstractWrapper[CompressedState]):
         return jax.tree.map(wrap, self.inner, is_leaf=stops)
 
     def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+        self, params: Params, model: PyTree, key: Array | None
     ) -> CompressedState:
         inner_state = self._pushed(None)._init(params, model, key)
         inner_state = self._compress_accumulators(inner_state)
         return CompressedState(zero_count(), salt_words(key, self.seed), inner_state)
 
     def _apply(
-        self, grads: PyTree, state: CompressedState, params: PyTree, call: Call
+        self, grads: Updates, state: CompressedState, params: Params, call: Call
     ) -> tuple[PyTree, CompressedState]:
         inner = self._pushed(fold(*state.key, state.count, "state"))
         results, inner_state = inner._apply(grads, state.inner_state, params, call)
         return results, CompressedState(increment(state.count), state.key, inner_state)
 
     def _parts(
-        self, state: CompressedState, params: PyTree, model: PyTree
+        self, state: CompressedState, params: Params, model: PyTree
     ) -> Sequence[Part]:
         return [Part(self.inner, state.inner_state, params)]
 
 
-def _is_stage(x: Any) -> bool:
-    """Whether `x` does work of its own, as Muon does beside its fallback."""
-    if not isinstance(x, AbstractOptimizer) or isinstance(x, AbstractWrapper):
-        return False
-    return isinstance(x, AbstractStage) or x._descends is True
-
-
-class _Coded(AbstractWrapper[Any]):
+class _Coded(AbstractAround[Any]):
     """A stage that is given its state in full, and whose result is compressed again."""
 
     inner: AbstractOptimizer[Any]
     compress: Callable[[Any], Stored]
     salt: Array | None
 
-    def _map(self, fn: Callable[..., Any], state: PyTree, *rest: PyTree) -> PyTree:
-        """Call `fn(tree number, path in the model, ...)` on the model-like arrays."""
-        numbers = itertools.count()
+    @property
+    def gives_step(self) -> bool:
+        return self.inner.gives_step
 
-        def on_tree(*trees: PyTree) -> PyTree:
-            number = next(numbers)
-            return jax.tree.map_with_path(
-                lambda *args: fn(number, *args), *trees, is_leaf=is_quantized
-            )
-
-        def init(params: PyTree) -> PyTree:
-            return self.inner._init(params, params, None)
-
-        return map_param_trees(init, on_tree, state, *rest, summaries=False)
-
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> Any:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> OptState:
         state, weights = self.inner._init(params, model, key), leaves(params)
         if any(isinstance(node, _EXACT) for node in nodes(state).values()):
             return state
 
-        def shrink(_: int, path: KeyPath, x: Any, is_copy: bool) -> Stored:
-            owner = ancestor(path, weights)
-            if is_copy or owner is None or not eqx.is_array(x):
+        def shrink(slot: Slot, is_copy: bool) -> Stored:
+            x = slot.value
+            if is_copy or slot.leaf is None or not slot.declared.is_compressible:
                 return x
-            return self.compress(x) if x.shape == weights[owner].shape else x
+            return self.compress(x) if jnp.shape(x) == weights[slot.leaf].shape else x
 
         copies = _depends(lambda params: self.inner._init(params, model, key), params)
-        return self._map(shrink, state, copies)
+        arrays = map(shrink, slots(state, params), jax.tree.leaves(copies))
+        return jax.tree.structure(state).unflatten(arrays)
 
     def _apply(
-        self, grads: PyTree, state: Any, params: PyTree, call: Call
-    ) -> tuple[PyTree, Any]:
-        weights, given = leaves(params), leaves(grads)
+        self, grads: Updates, state: OptState, params: Params, call: Call
+    ) -> tuple[PyTree, OptState]:
+        weights, given, trees = leaves(params), leaves(grads), {}
 
-        def read(_: int, path: KeyPath, stored: Stored) -> Array:
-            owner = ancestor(path, weights)
-            dtype = jnp.float32 if owner is None else working_dtype(weights[owner])
-            return load(stored, jnp.finfo(dtype).dtype)  # only real arrays are coded
+        def is_coded(slot: Slot) -> bool:
+            is_allowed = slot.leaf is not None and slot.declared.is_compressible
+            return is_allowed and is_compressed(slot.value)
 
-        def write(number: int, path: KeyPath, x: Array, old: Stored) -> Stored:
-            if not is_compressed(old):
+        def read(slot: Slot) -> Array:
+            if slot.leaf is None or not is_coded(slot):
+                return slot.value
+            dtype = working_dtype(weights[slot.leaf])
+            return load(
+                slot.value, jnp.finfo(dtype).dtype
+            )  # only real arrays are coded
+
+        def write(slot: Slot, x: Array) -> Stored:
+            if slot.leaf is None or not is_coded(slot):
                 return x
-            if ancestor(path, given) is None:
-                return old
+            tree = trees.setdefault(
+                slot.path[: len(slot.path) - len(slot.leaf)], len(trees)
+            )
+            if slot.leaf not in given:
+                return slot.value
             assert self.salt is not None
-            return store(x, old, fold(self.salt, f"{number}.{dotted(path)}"))
+            return store(x, slot.value, fold(self.salt, f"{tree}.{dotted(slot.leaf)}"))
 
-        results, new = self.inner._apply(grads, self._map(read, state), params, call)
-        return results, self._map(write, new, state)
+        olds = slots(state, params, is_quantized)
+        structure = jax.tree.structure(state, is_quantized)
+        wide = structure.unflatten(map(read, olds))
+        results, new = self.inner._apply(grads, wide, params, call)
+        return results, structure.unflatten(map(write, olds, jax.tree.leaves(new)))
 
-    def _parts(self, state: Any, params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
         return [Part(self.inner, state, params)]
 
 
-def _depends(init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+def _depends(init: Callable[[PyTree], PyTree], params: Params) -> PyTree:
     """For each array of a fresh state, whether it was made from the weights' values.
 
     Differentiation tells without computing: the others' tangents are symbolic zeros.

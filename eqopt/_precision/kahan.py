@@ -7,23 +7,22 @@ from jax.lax import optimization_barrier
 from jaxtyping import Array
 
 from .._core.arrays import cast_like, widen, zeros_like
-from .._core.bridge import as_optimizer
-from .._core.optimizer import AbstractOptimizer
+from .._core.state import Remainder
 from .._core.trees import each, is_none, unzip
-from .._typing import PyTree
+from .._typing import OptState, Params, PyTree
 from .rounding import round_nearest
-from .writes import AbstractCarefulWrite, AbstractWriteState
+from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 
 
 class KahanState(AbstractWriteState):
     """The state of `Kahan`. `compensation` is what each 16-bit weight lacks."""
 
-    compensation: PyTree
-    inner_state: Any
+    compensation: Remainder
+    inner_state: OptState
 
 
 def _join(weight: Array, lost: Array) -> Array:
-    return widen(weight) + widen(lost)
+    return agreeing(widen(weight) + widen(lost), weight)
 
 
 def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
@@ -34,7 +33,7 @@ def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
     return rounded, cast_like(x - rounded, lost)
 
 
-def _split_in_turn(values: PyTree, weights: PyTree, compensation: PyTree) -> PyTree:
+def _split_in_turn(values: PyTree, weights: Params, compensation: PyTree) -> PyTree:
     """`_split` each leaf, in an order that lets all share one float32 buffer.
 
     Both results read both old values, so to write them in place XLA must store `x`.
@@ -71,19 +70,17 @@ class Kahan(AbstractCarefulWrite[KahanState]):
         [1] [-1]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
-
     def _start(
-        self, weights: PyTree, key: Array | None, inner_state: Any
+        self, weights: Params, key: Array | None, inner_state: Any
     ) -> KahanState:
         zeros = jax.tree.map(lambda w: zeros_like(w, jnp.bfloat16), weights)
         return KahanState(zeros, inner_state)
 
-    def _read(self, weights: PyTree, state: KahanState) -> PyTree:
+    def _read(self, weights: Params, state: KahanState) -> PyTree:
         return each(_join, weights, state.compensation)
 
     def _write(
-        self, values: PyTree, weights: PyTree, state: KahanState, inner_state: Any
+        self, values: Params, weights: Params, state: KahanState
     ) -> tuple[PyTree, KahanState]:
         new, lost = unzip(_split_in_turn(values, weights, state.compensation), values)
-        return new, KahanState(eqx.combine(lost, state.compensation), inner_state)
+        return new, KahanState(eqx.combine(lost, state.compensation), state.inner_state)

@@ -5,18 +5,17 @@ import jax
 from jaxtyping import Array
 
 from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.optimizer import AbstractOptimizer
+from .._core.state import Remainder
 from .._core.trees import each
-from .._typing import PyTree
-from .writes import AbstractCarefulWrite, AbstractWriteState
+from .._typing import OptState, Params, PyTree
+from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 
 
 class MasterWeightsState(AbstractWriteState):
     """The state of `MasterWeights`. `master` has the 16-bit weights in float32."""
 
-    master: PyTree
-    inner_state: Any
+    master: Remainder
+    inner_state: OptState
 
 
 class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
@@ -24,8 +23,8 @@ class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
 
     $$x \leftarrow x + d, \qquad w \leftarrow \operatorname{round}(x)$$
 
-    On the same gradients $x$ equals float32 training. It costs four bytes a weight. An
-    edit to the model's weights after `init` is overwritten by the next step. From
+    On the same gradients $x$ equals float32 training. It costs four bytes a weight.
+    Where a weight is edited between steps, the copy starts again from it. From
     Micikevicius et al., *Mixed Precision Training*, arXiv 1710.03740.
 
     Args:
@@ -39,22 +38,16 @@ class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
         [1] [0.999]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
-
     def _start(
-        self, weights: PyTree, key: Array | None, inner_state: Any
+        self, weights: Params, key: Array | None, inner_state: Any
     ) -> MasterWeightsState:
         return MasterWeightsState(jax.tree.map(widen, weights), inner_state)
 
-    def _read(self, weights: PyTree, state: MasterWeightsState) -> PyTree:
-        return each(lambda _, master: master, weights, state.master)
+    def _read(self, weights: Params, state: MasterWeightsState) -> PyTree:
+        return each(lambda w, master: agreeing(master, w), weights, state.master)
 
     def _write(
-        self,
-        values: PyTree,
-        weights: PyTree,
-        state: MasterWeightsState,
-        inner_state: Any,
+        self, values: Params, weights: Params, state: MasterWeightsState
     ) -> tuple[PyTree, MasterWeightsState]:
         master = eqx.combine(each(cast_like, values, state.master), state.master)
-        return values, MasterWeightsState(master, inner_state)
+        return values, MasterWeightsState(master, state.inner_state)

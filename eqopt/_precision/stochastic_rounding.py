@@ -2,14 +2,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array
 
 from .._core.arrays import widen
-from .._core.bridge import as_optimizer
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import increment, zero_count
+from .._core.state import Random, increment, zero_count
 from .._core.trees import dotted, leaves
-from .._typing import KeyPath, PyTree
+from .._typing import KeyPath, Params, PyTree
 from .rounding import fold, round_randomly, salt_words
 from .writes import AbstractCarefulWrite, AbstractWriteState
 
@@ -17,8 +15,8 @@ from .writes import AbstractCarefulWrite, AbstractWriteState
 class StochasticRoundingState(AbstractWriteState):
     """The state of `StochasticRounding`, whose bits come from `count` and `key`."""
 
-    count: Int[Array, ""]
-    key: UInt32[Array, "2"]
+    count: Random
+    key: Random
     inner_state: Any
 
 
@@ -47,7 +45,6 @@ class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
         0.999
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     seed: int = eqx.field(default=0, static=True)
 
     def _start(
@@ -60,16 +57,14 @@ class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
         return jax.tree.map(widen, weights)
 
     def _write(
-        self,
-        values: PyTree,
-        weights: PyTree,
-        state: StochasticRoundingState,
-        inner_state: Any,
+        self, values: Params, weights: Params, state: StochasticRoundingState
     ) -> tuple[PyTree, StochasticRoundingState]:
         salt, old = fold(*state.key, state.count, "weights"), leaves(weights)
 
         def write(path: KeyPath, x: Array) -> Array:
             return round_randomly(x, old[path].dtype, fold(salt, dotted(path)))
 
-        state = StochasticRoundingState(increment(state.count), state.key, inner_state)
+        state = StochasticRoundingState(
+            increment(state.count), state.key, state.inner_state
+        )
         return jax.tree.map_with_path(write, values), state

@@ -1,20 +1,25 @@
 """The base of the wrappers that keep small steps from rounding away."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.arrays import widen
-from .._core.call import Call, Want, no_direction
+from .._core.arrays import is_narrow, widen
+from .._core.bridge import as_optimizer
+from .._core.call import Call
+from .._core.exact import AbstractRounding
+from .._core.node import Part
+from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractState
-from .._core.trees import leaves, only
-from .._core.walk import Part
-from .._typing import PyTree
+from .._core.trees import leaves, only, quoted
+from .._typing import Params, PyTree, Updates
+from .rounding import round_nearest
 
 
 class AbstractWriteState(AbstractState):
@@ -24,51 +29,52 @@ class AbstractWriteState(AbstractState):
 State = TypeVar("State", bound=AbstractWriteState)
 
 
-def narrow(params: PyTree) -> PyTree:
+def narrow(params: Params) -> Params:
     """The 16-bit leaves of `params`."""
-    return jax.tree.map(lambda w: w if w.dtype.itemsize == 2 else None, params)
+    return jax.tree.map(lambda w: w if is_narrow(w) else None, params)
 
 
-class AbstractCarefulWrite(AbstractWrapper[State]):
+def agreeing(value: Array, weight: Array) -> Array:
+    """`value` where it still rounds to `weight`, and the weight where it was edited."""
+    wide = widen(weight)
+    return jnp.where(round_nearest(value, weight.dtype) == wide, value, wide)
+
+
+class AbstractCarefulWrite(AbstractRounding[State]):
     """Lets `inner` train float32 weights, and writes those that were 16-bit back.
 
     Wider leaves pass through, and have no state here.
     """
 
-    _owns_weights: ClassVar[bool] = True
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 
     @abc.abstractmethod
-    def _start(self, weights: PyTree, key: Array | None, inner_state: Any) -> State:
+    def _start(self, weights: Params, key: Array | None, inner_state: Any) -> State:
         """The state for the 16-bit `weights`."""
 
-    @abc.abstractmethod
-    def _read(self, weights: PyTree, state: State) -> PyTree:
-        """The float32 values that the 16-bit `weights` stand for."""
-
-    @abc.abstractmethod
-    def _write(
-        self, values: PyTree, weights: PyTree, state: State, inner_state: Any
-    ) -> tuple[PyTree, State]:
-        """The next weights and state, given float32 `values` for those that move."""
-
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         weights = narrow(params)
-        wide = eqx.combine(jax.tree.map(widen, weights), params)
+        for path, weight in leaves(weights).items():
+            if weight.dtype.itemsize != 2:
+                raise ValueError(
+                    f"{type(self).__name__} rounds to bfloat16 and float16, but "
+                    f"{quoted(path)} is {weight.dtype}. Keep the weight in one of them"
+                    " and cast it in the forward pass, or freeze it further out."
+                )
+        wide = jax.tree.map(widen, params)
         return self._start(weights, key, self.inner._init(wide, model, key))
 
     def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
+        self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        if call.want is Want.STEPS:
-            raise no_direction()
         call.need_params(self)
         weights = narrow(params)
         wide = eqx.combine(self._read(weights, state), params)
         results, inner_state = self.inner._apply(grads, state.inner_state, wide, call)
-        moving = leaves(results).keys() & leaves(weights).keys()
-        values = only(call.weights_after(results, wide), moving)
-        new, state = self._write(values, weights, state, inner_state)
+        values = call.moved(only(results, leaves(weights)), wide)
+        state = dataclasses.replace(state, inner_state=inner_state)
+        new, state = self._write(values, weights, state)
         return eqx.combine(call.emit_weights(new, params), results), state
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
         return [Part(self.inner, state.inner_state, params)]

@@ -2,28 +2,13 @@
 
 import dataclasses
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
-import jax
-
+from .._core.slots import Slot, slots, states_in
 from .._core.state import AbstractCountedState, AbstractState
-from .._core.trees import ancestor, dotted, nodes
+from .._core.trees import dotted
 from .._precision.codec import is_quantized
-from .._typing import KeyPath, PyTree
-
-
-class Slot(NamedTuple):
-    """An array and its path in the whole state."""
-
-    path: KeyPath
-    value: Any
-
-    @property
-    def array(self) -> Any:
-        """Something with the shape of the values, even if they are compressed."""
-        return self.value.codes if is_quantized(self.value) else self.value
-
+from .._typing import KeyPath, OptState
 
 Slots = dict[tuple[str, ...], Slot]
 
@@ -51,42 +36,25 @@ class Memory:
         return (self.node.start or {}) if is_counted else {}
 
 
-def _is_state(node: Any) -> bool:
-    # A named tuple may also be a model, which only its name tells apart.
-    is_optax = isinstance(node, tuple) and type(node).__name__.endswith("State")
-    return is_optax or isinstance(node, AbstractState)
-
-
-def _is_weight_like(x: Any) -> bool:
-    return is_quantized(x) or (eqx.is_inexact_array(x) and x.ndim > 0)
-
-
-def _memory(path: KeyPath, node: Any, slots: Slots) -> Memory:
-    count = slots.pop(("count",), None)
-    if isinstance(node, AbstractCountedState):
-        slots = {name: slot for name, slot in slots.items() if name[0] != "start"}
-    # After a field's name comes a leaf's path, and then perhaps a factor's index.
-    paths = {name[1:] for name in slots if name[1:]}
-    is_bare = not paths  # the model is one array, or there is nothing for each leaf
-    shared, leaves = {}, defaultdict(dict)
-    for name, slot in slots.items():
-        prefixes = (name[1:n] for n in range(2, len(name) + 1))
-        leaf = next((prefix for prefix in prefixes if prefix in paths), ())
-        if leaf or (is_bare and _is_weight_like(slot.value)):
-            leaves[".".join(leaf)][name] = slot
-        else:
+def _memory(path: KeyPath, node: Any, own: list[Slot]) -> Memory:
+    count, shared, leaves = None, {}, defaultdict(dict)
+    for slot in own:
+        name = tuple(dotted((key,)) for key in slot.path[len(path) :])
+        if name == ("count",):
+            count = slot
+        elif slot.leaf is not None:
+            leaves[dotted(slot.leaf)][name] = slot
+        elif name[0] != "start" or not isinstance(node, AbstractCountedState):
             shared[name] = slot
     kind = type(node).__name__
     kind = kind if isinstance(node, AbstractState) else f"optax.{kind}"
     return Memory(path, node, kind, count, shared, dict(leaves))
 
 
-def memories(state: PyTree) -> list[Memory]:
+def memories(state: OptState) -> list[Memory]:
     """The memory of each stage of `state` that has one, outer stages first."""
-    owners = {path: node for path, node in nodes(state).items() if _is_state(node)}
-    slots: dict[KeyPath, Slots] = {path: {} for path in owners}
-    for path, value in jax.tree.leaves_with_path(state, is_quantized):
-        if (owner := ancestor(path, owners)) is not None:
-            name = tuple(dotted((key,)) for key in path[len(owner) :])
-            slots[owner][name] = Slot(path, value)
-    return [_memory(path, owners[path], own) for path, own in slots.items() if own]
+    owned = defaultdict(list)
+    for slot in slots(state, is_leaf=is_quantized):
+        owned[slot.owner].append(slot)
+    owners = states_in(state).items()
+    return [_memory(path, node, owned[path]) for path, node in owners if owned[path]]

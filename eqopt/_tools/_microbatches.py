@@ -110,7 +110,9 @@ class Microbatches:
             )
         self.weight = weights.sum()
         is_empty = self.weight == 0
-        self.shares = jnp.where(is_empty, 1 / n, weights / (self.weight + is_empty))
+        self.shares = jnp.where(
+            is_empty, 1 / n, weights / jnp.where(is_empty, 1, self.weight)
+        )
 
     def scan(
         self,

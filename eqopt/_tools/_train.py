@@ -11,14 +11,15 @@ import optax
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from .._bases.outcome import unscaled
 from .._core.bridge import FromOptax
 from .._core.checks import check_state
+from .._core.node import Part, within
 from .._core.norm import norm
-from .._core.optimizer import AbstractOptimizer, within
+from .._core.optimizer import AbstractOptimizer
 from .._core.trees import nodes, trainable
-from .._core.walk import Part, is_read, journeys
+from .._core.walk import is_read, journeys
 from .._typing import KeyPath, PyTree
-from .._wrappers.loss_scale import unscaled
 from ._loss import Evaluation, Loss, Objective
 from ._microbatches import Inputs, is_layers
 from .loss_scale import find_scale

@@ -1,5 +1,6 @@
 """Checkpoints: one safetensors file, keyed by leaf path."""
 
+import functools
 import glob
 import json
 import os
@@ -21,10 +22,11 @@ from safetensors.numpy import save_file
 from .._core.state import AbstractCountedState
 from .._typing import PyTree, checked
 from ._starts import with_starts
+from ._upgrade import added_fields, upgrading
 
 _Tree = TypeVar("_Tree")
 
-_VERSION = 1
+_VERSIONS = "1", "2"
 # What every safetensors reads into NumPy. Any other dtype is stored as bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
@@ -123,16 +125,18 @@ def _encode(name: str, x: Any) -> np.ndarray:
 
 def _decode(data: np.ndarray, like: Any) -> Any:
     if _is_key(like):
-        return _place(jax.random.wrap_key_data(data, impl=_key_impl(like)), like)
+        return _place(
+            jax.random.wrap_key_data(jnp.asarray(data), impl=_key_impl(like)), like
+        )
     # Some files hold complex64 as itself.
     if like.dtype.name not in _NATIVE and data.dtype == np.uint8:
         data = data.view(like.dtype)[..., 0]
-    if isinstance(like, np.ndarray | np.generic):
-        return data if isinstance(like, np.ndarray) else data[()]
     return _place(data, like)
 
 
-def _place(x: Any, like: Any) -> jax.Array:
+def _place(x: Any, like: Any) -> Any:
+    if isinstance(like, np.ndarray | np.generic):
+        return np.asarray(x) if isinstance(like, np.ndarray) else np.asarray(x)[()]
     sharding = like.sharding
     if isinstance(like, jax.Array) and not like.committed:
         sharding = None  # committing it would clash with weights placed elsewhere
@@ -179,7 +183,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         raise IsADirectoryError(f"`path` must name a file, but {path} is a directory.")
     tensors = {name: _encode(name, x) for name, x in _arrays(tree).items()}
     metadata = {name: json.dumps(part) for name, part in _header(tree).items()}
-    metadata["eqopt_format"] = str(_VERSION)
+    metadata["eqopt_format"] = "2" if added_fields(tree) else "1"
 
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name}.saving-"
@@ -227,14 +231,33 @@ def _read_header(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, An
         raise ValueError(
             f"{path} was not written by `eqopt.save`. Read it with `safetensors`."
         )
-    if version != str(_VERSION):
+    if version not in _VERSIONS:
         raise ValueError(
-            f"{path} has format version {version}, but this eqopt reads version "
-            f"{_VERSION}. Upgrade eqopt."
+            f"{path} has format version {version}, but this eqopt reads up to "
+            f"{_VERSIONS[-1]}. Upgrade eqopt."
         )
     return {
         name: json.loads(metadata[name]) for name in ("classes", "arrays", "starts")
     }
+
+
+def _read(path: Path, file: Any, saved: dict[str, Any], like: PyTree) -> PyTree:
+    wanted = _header(like)
+    differences = _differences(saved["classes"], wanted["classes"])
+    differences += _differences(saved["arrays"], wanted["arrays"])
+    if differences:
+        shown, more = differences[:5], len(differences) - 5
+        shown += [f"and {more} more"] if more > 0 else []
+        raise ValueError(
+            "\n  ".join([f"{path} does not fit `like`:", *shown])
+            + "\nBuild `like` as the saved tree was built. To change the model or the "
+            "optimizer, load first and then call `eqopt.migrate`."
+        )
+
+    def read(keys: jtu.KeyPath, x: Any) -> Any:
+        return _decode(file.get_tensor(_name(keys)), x) if _is_stored(x) else x
+
+    return jax.tree.map_with_path(read, like)
 
 
 @checked
@@ -266,25 +289,18 @@ def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
     path.open("rb").close()  # Python's errors name the file and the cause
     try:
         with safe_open(path, framework="np") as file:
-            saved = _read_header(path, file.metadata() or {})
+            metadata = file.metadata() or {}
+            saved = _read_header(path, metadata)
             like = _with_starts(like, saved["starts"])
-            wanted = _header(like)
-            differences = _differences(saved["classes"], wanted["classes"])
-            differences += _differences(saved["arrays"], wanted["arrays"])
-            if differences:
-                shown, more = differences[:5], len(differences) - 5
-                shown += [f"and {more} more"] if more > 0 else []
-                raise ValueError(
-                    "\n  ".join([f"{path} does not fit `like`:", *shown])
-                    + "\nBuild `like` as the saved tree was built. To change the model "
-                    "or the optimizer, load first and then call `eqopt.migrate`."
-                )
-            return jax.tree.map_with_path(
-                lambda keys, x: (
-                    _decode(file.get_tensor(_name(keys)), x) if _is_stored(x) else x
-                ),
-                like,
-            )
+            read = functools.partial(_read, path, file, saved)
+            if metadata["eqopt_format"] != "1":
+                return read(like)
+
+            def is_saved(field: jtu.KeyPath) -> bool:
+                name = f"{_name(field)}."
+                return any(f"{key}.".startswith(name) for key in saved["arrays"])
+
+            return upgrading(like, is_saved, read, _place)
     except (SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is cut short, damaged, or not a checkpoint: {error}"

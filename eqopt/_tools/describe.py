@@ -7,25 +7,16 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .._bases.matrix import Matrices
-from .._combinators._groups import AbstractGrouped
-from .._combinators.chain import Chain
-from .._core.bridge import FromOptax, OptaxLike, as_optimizer
-from .._core.fields import hyperparameters, is_zero
-from .._core.layout import AbstractViewing
-from .._core.masks import chosen
+from .._core.arrays import is_narrow
+from .._core.bridge import OptaxLike, as_optimizer
+from .._core.exact import AbstractRounding
+from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
-from .._core.trees import ancestor, dotted, leaves, trainable
-from .._core.walk import Part, Visit, is_frozen, journeys, raw_leaves
-from .._precision.writes import AbstractCarefulWrite
+from .._core.slots import slots
+from .._core.trees import dotted, leaves, trainable
+from .._core.walk import Visit, is_frozen, journeys, raw_leaves
 from .._typing import KeyPath, PyTree, checked
-from .._wrappers.freeze import Freeze
-from .._wrappers.masked import Masked
-from ..tree._params import map_param_trees
 from .description import PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
-
-# These only decide which stages a leaf meets, which the table shows anyway.
-_UNNAMED = Chain | Freeze | Masked | AbstractGrouped | Matrices
 
 
 def _nbytes(tree: PyTree) -> int:
@@ -33,29 +24,15 @@ def _nbytes(tree: PyTree) -> int:
 
 
 def _bytes_by_leaf(top: Part) -> dict[KeyPath | None, int]:
-    assert top.optimizer is not None
-    weights, found = leaves(top.params), collections.Counter()
-
-    def count(tree: PyTree) -> None:
-        for path, x in leaves(tree).items():
-            found[ancestor(path, weights)] += _nbytes(x)
-
-    map_param_trees(top.optimizer.init, count, top.state)
+    found = collections.Counter()
+    for slot in slots(top.state, top.params):
+        found[slot.leaf] += _nbytes(slot.value)
     return found
 
 
 def _remarks(visit: Visit, model: PyTree) -> dict[KeyPath, str]:
-    """What one stage does differently to some of its leaves."""
-    stage, remarks = visit.optimizer, {}
-    if isinstance(stage, AbstractViewing):
-        views = stage._views(visit.params, model)
-        remarks = {path: str(view) for path, view in views.items()}
-    decay = None if stage is None else hyperparameters(stage).get("weight_decay")
-    if not is_zero(decay) and (mask := vars(stage).get("mask")) is not None:
-        for path in leaves(visit.params).keys() - chosen(mask, model):
-            if visit.is_stage or path in remarks:
-                remarks[path] = ", ".join(filter(None, (remarks.get(path), "no decay")))
-    return remarks
+    stage = visit.optimizer
+    return {} if stage is None else stage._remarks(visit.params, model)
 
 
 def _stages(
@@ -64,10 +41,9 @@ def _stages(
     shown = ()
     for visit in journey:
         stage = visit.optimizer
-        if isinstance(stage, _UNNAMED):
+        if stage is not None and stage._is_plumbing:
             continue
-        name = "Optax" if isinstance(stage, FromOptax) else type(stage).__name__
-        name = "frozen" if stage is None else name
+        name = "frozen" if stage is None else stage._title
         if visit.groups not in (shown, ()):
             name = f"[{'/'.join(visit.groups)}] {name}"
         shown = visit.groups
@@ -83,8 +59,8 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
     raw, rows = set(raw_leaves(met)), []
     for path, weight in leaves(top.params).items():
         journey, warnings = met[path], [RAW_GRADIENT] if path in raw else []
-        is_careful = any(isinstance(v.optimizer, AbstractCarefulWrite) for v in journey)
-        if weight.dtype.itemsize < 4 and not is_careful and not is_frozen(journey):
+        is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in journey)
+        if is_narrow(weight) and not is_careful and not is_frozen(journey):
             warnings.append(PLAIN_ROUNDING)
         rows.append(
             Row(

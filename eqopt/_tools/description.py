@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 RAW_GRADIENT = "raw gradient"
 PLAIN_ROUNDING = "plain rounding"
 _ADVICE = {
-    RAW_GRADIENT: "no stage descends on these leaves, so they would move uphill. Use "
-    "Freeze or Route in place of Masked, or end the Chain with a learning rate.",
+    RAW_GRADIENT: "no stage always descends on these leaves, so they may move uphill. "
+    "Use Freeze or Route in place of Masked, or end the Chain with a learning rate.",
     PLAIN_ROUNDING: "small steps vanish when added to 16-bit weights. Wrap the "
     "optimizer in StochasticRounding, Kahan or MasterWeights.",
 }

@@ -3,48 +3,51 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from .._core.arrays import cast_like
+from .._core.arrays import cast_like, widen
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
-from .._core.optimizer import AbstractOptimizer, within
-from .._core.trees import each, trainable
-from .._core.walk import Part
-from .._typing import PyTree, checked
-from .._wrappers._evaluated import AbstractEvaluated
-from .._wrappers.flatten import Flatten, ravel
+from .._core.node import Part
+from .._core.optimizer import AbstractOptimizer
+from .._core.trees import leaves, trainable
+from .._typing import KeyPath, PyTree, checked, promoting
+from ..tree import tree_ravel
 
 Model = TypeVar("Model")
 
 
-def _averages(optimizer: AbstractOptimizer[Any] | None) -> bool:
-    return any(isinstance(x, AbstractEvaluated) for x in within(optimizer))
-
-
-def _evaluated(part: Part, model: PyTree) -> PyTree:
-    """The weights to evaluate, with holes where they are the model's own."""
-    optimizer, state, params, _ = part
-    found = [jax.tree.map(lambda _: None, params)]
-    if isinstance(optimizer, Flatten) and _averages(optimizer):
-        vector, unravel = ravel(params)
-        inner = _evaluated(Part(optimizer.inner, state, vector), vector)
-        return found[0] if inner is None else unravel(inner)
-    if isinstance(optimizer, AbstractEvaluated):
-        own = optimizer._evaluated(state, params)
-        if optimizer._averages:
-            return own
-        found, params = [own], eqx.combine(each(cast_like, own, params), params)
-    parts = () if optimizer is None else optimizer._parts(state, params, model)
-    inner = (_evaluated(part, model) for part in parts if _averages(part.optimizer))
-    return eqx.combine(*inner, *found)
+def _evaluated(part: Part, model: PyTree) -> dict[KeyPath, Array]:
+    """The weights to evaluate, by path, but for those that are the model's own."""
+    optimizer, state, params = part[:3]
+    if optimizer is None:
+        return {}
+    if part.is_flat:
+        vector, unravel = tree_ravel(jax.tree.map(widen, params))
+        found = _evaluated(Part(optimizer, state, vector), vector)
+        return leaves(unravel(cast_like(found[()], vector))) if found else {}
+    own = optimizer._evaluated(state, params, model)
+    if own is not None and not optimizer.takes_detours:
+        return leaves(own)
+    # Having undone a detour, an average further in has the last word.
+    found = leaves(own)
+    params = jax.tree.map_with_path(
+        lambda p, w: cast_like(found[p], w) if p in found else w, params
+    )
+    for inner in optimizer._parts(state, params, model):
+        found |= _evaluated(inner, model)
+    return found
 
 
 @eqx.filter_jit
+@promoting
 def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
     check_state(state, eqx.filter_eval_shape(optimizer.init, model))
     params = trainable(model)
     found = _evaluated(Part(optimizer, state, params), model)
-    return each(lambda x, weight: jnp.copy(cast_like(x, weight)), found, params)
+    return jax.tree.map_with_path(
+        lambda p, w: jnp.copy(cast_like(found[p], w)) if p in found else None, params
+    )
 
 
 @checked
@@ -54,8 +57,9 @@ def eval_params(
     """The model with the weights to evaluate and export.
 
     Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
-    under `Lookahead`, and the unperturbed ones under `SAM`, wherever in `opt` these
-    are. Of several averages, the outermost decides.
+    under `Lookahead`, the unperturbed ones under `SAM`, and the `eval_weights` of a
+    wrapper of your own, wherever in `opt` these are. Of several averages, the
+    outermost decides.
 
     Such leaves have the model's dtypes and buffers of their own, so they outlive the
     donation of `state`. Any other leaf is `model`'s own array.

@@ -17,18 +17,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._core.bridge import OptimizerLike, as_optimizer
 from .._core.norm import all_finite
-from .._core.optimizer import AbstractOptimizer
-from .._core.trees import leaves, nodes, quoted, trainable
+from .._core.trees import leaves, quoted, trainable
 from .._typing import PyTree, checked
-from .._wrappers.multi_steps import MultiStepsState
 from .checkpoint import load, save
 from .make_step import make_step
 from .metrics import metrics
 
 Model = TypeVar("Model")
 Logs = dict[str, Any]
-
-_BAD = "num_not_finite"
 
 
 class _Loss(eqx.Module):
@@ -63,15 +59,6 @@ class _Loss(eqx.Module):
 
 def _copy(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.copy(x) if eqx.is_array(x) else x, tree)
-
-
-@eqx.filter_jit
-def _metrics(opt: AbstractOptimizer[Any], state: PyTree) -> dict[str, Array]:
-    found = metrics(opt, state)
-    logs = (x.skip_state for x in nodes(state).values() if type(x) is MultiStepsState)
-    # What `skip_not_finite` saw, of which the state keeps no count.
-    bad = [x[_BAD] for x in logs if isinstance(x, dict) and _BAD in x]
-    return found | {_BAD: sum(bad, jnp.zeros((), int))} if bad else found
 
 
 def _numbered(
@@ -109,8 +96,7 @@ def _progress_bar(
 
 def _check_progress(rows: list[Logs], patience: int) -> None:
     last, recent = rows[-1], rows[-patience:]
-    rejected = sum(row.get(_BAD, 0) > 0 for row in recent)
-    if max(rejected, last.get("skipped_in_a_row", 0)) >= patience:
+    if last.get("skipped_in_a_row", 0) >= patience:
         problem = "were all skipped, because their gradients were not finite"
     elif sum(not np.isfinite(row["loss"]) for row in recent) >= patience:
         problem = "all had a loss that was not finite"
@@ -244,7 +230,7 @@ def fit(
                 weights, state, batch, layers, np.array(step, np.uint32)
             )
             done = step + 1
-            rows.append({"step": done, "loss": value, **_metrics(opt, state)})
+            rows.append({"step": done, "loss": value, **metrics(opt, state)})
             if has_aux:
                 rows[-1]["aux"] = aux
             should_stop = done % log_every == 0 and report()

@@ -6,32 +6,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.optimizer import AbstractOptimizer
-from .._core.walk import Part, Visit, walk
+from .._core.node import Part
+from .._core.optimizer import AbstractOptimizer, AbstractStage
+from .._core.walk import Visit, walk
 from .._typing import PyTree, checked
-from .._wrappers.apply_if_finite import ApplyIfFinite
-from .._wrappers.conditional import ConditionallyTransform
-from .._wrappers.loss_scale import LossScale
-from .._wrappers.masked import Masked
-from .._wrappers.multi_steps import MultiSteps
 
 
 def _fault(visit: Visit) -> str | None:
     """What goes wrong if this part is outside the `LossScale`."""
-    opt = visit.optimizer
-    skips = isinstance(opt, MultiSteps) and opt.should_skip_update_fn is not None
-    if skips or isinstance(opt, ApplyIfFinite):
+    if (opt := visit.optimizer) is None:
+        return None
+    if opt.guards:
         return "hide overflows from it, so that the scale would never fall"
-    reads = visit.is_stage or isinstance(opt, Masked | ConditionallyTransform)
-    if reads and opt is not None:
+    if isinstance(opt, AbstractStage) or visit.is_stage or opt.passes_gradients:
         return "meet scaled gradients or skipped steps without knowing"
     return None
 
 
 def find_scale(opt: AbstractOptimizer[Any], state: PyTree) -> Float[Array, ""] | None:
     """The scale of the `LossScale` in `opt`, if there is one."""
-    visits = list(walk(Part(opt, state, None), None))
-    found = [i for i, v in enumerate(visits) if isinstance(v.optimizer, LossScale)]
+    visits = walk(Part(opt, state, None), None)
+    scales = [v.optimizer and v.optimizer.loss_scale(v.state) for v in visits]
+    found = [i for i, scale in enumerate(scales) if scale is not None]
     if not found:
         return None
     if len(found) > 1:
@@ -40,14 +36,14 @@ def find_scale(opt: AbstractOptimizer[Any], state: PyTree) -> Float[Array, ""] |
             " one around the whole optimizer."
         )
     start, scaler = found[0], visits[found[0]]
-    inside = list(walk(Part(scaler.optimizer, scaler.state, None), None))
+    inside = walk(Part(scaler.optimizer, scaler.state, None), None)
     for visit in visits[:start] + visits[start + len(inside) :]:
         if fault := _fault(visit):
             raise ValueError(
                 f"{type(visit.optimizer).__name__} is outside the LossScale, and would "
                 f"{fault}. Put LossScale around the whole optimizer."
             )
-    return scaler.state.scale
+    return scales[start]
 
 
 @checked

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import equinox as eqx
@@ -7,35 +7,35 @@ from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_kind
-from .._core.fields import hyperparameters, resolve_schedules
+from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractCountedState
-from .._core.walk import Part, walk
-from .._transforms.global_norm import ClipByGlobalNormState
-from .._transforms.reduce_on_plateau import ReduceOnPlateauState
-from .._transforms.scale import ScaleBySchedule
-from .._typing import PyTree, checked
-from .._wrappers.apply_if_finite import ApplyIfFiniteState
-from .._wrappers.loss_scale import LossScaleState
-from .._wrappers.multi_steps import MultiStepsState
+from .._core.walk import walk
+from .._typing import OptState, PyTree, checked, promoting
+
+_POOLED = {"skipped": jnp.sum, "skipped_in_a_row": jnp.max, "num_not_finite": jnp.sum}
 
 
-def _readings(stage: AbstractOptimizer[Any], state: Any) -> Iterator[tuple[str, Any]]:
-    """What one stage reports, under names that its group and position may extend."""
-    if isinstance(state, AbstractCountedState):
-        last = hyperparameters(
-            resolve_schedules(stage, jnp.maximum(state.count - 1, 0))
-        )
-        if last.get("learning_rate") is not None:
-            yield "learning_rate", last["learning_rate"]
-        if isinstance(stage, ScaleBySchedule):
-            yield "step_size", last["step_size_fn"]
-    if isinstance(state, ReduceOnPlateauState):
-        yield "plateau_scale", state.scale
-    if isinstance(state, ClipByGlobalNormState):
-        yield "grad_norm", state.grad_norm
-    if isinstance(state, LossScaleState):
-        yield "loss_scale", state.scale
+@eqx.filter_jit
+@promoting
+def _metrics(optimizer: AbstractOptimizer[Any], state: OptState) -> dict[str, Array]:
+    check_kind(state, eqx.filter_eval_shape(optimizer._init, None, None, None))
+    found, steps, pooled = {}, defaultdict(list), defaultdict(list)
+    for stage, own, _, groups, *_ in walk(Part(optimizer, state, None), None):
+        for name, value in ({} if stage is None else stage._readings(own)).items():
+            # A copy, so that it outlives a state that the next step donates.
+            value = jnp.array(value, copy=True)
+            if name == "steps":
+                steps[stage is not None and stage.descends is True].append(value)
+            elif name in _POOLED:
+                pooled[name].append(value)
+            else:
+                key = first = "/".join((name, *groups))
+                for n in range(2, len(found) + 2):
+                    key = f"{first}_{n}" if key in found else key
+                found[key] = value
+    if steps:  # those of the optimizers, or failing any, of whatever counts last
+        found["steps"] = jnp.stack(steps[True] or steps[False][-1:]).max()
+    return found | {name: _POOLED[name](jnp.stack(xs)) for name, xs in pooled.items()}
 
 
 @checked
@@ -45,13 +45,17 @@ def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str,
     | key | value | present with |
     |---|---|---|
     | `learning_rate` | the rate that the last step used | any optimizer |
+    | `effective_learning_rate` | the rate that it has learnt | `Prodigy`, `DoG`, ... |
     | `steps` | how many steps the optimizer has taken | any optimizer |
     | `grad_norm` | the last gradient's norm before clipping | `ClipByGlobalNorm` |
-    | `skipped` | steps skipped as not finite | `ApplyIfFinite`, `LossScale` |
+    | `skipped` | steps skipped in all | `ApplyIfFinite`, `LossScale`, `MultiSteps` |
     | `skipped_in_a_row` | how many of the latest steps were | the same |
+    | `num_not_finite` | in the last gradient | `skip_not_finite` |
     | `loss_scale` | the scale for the next step | `LossScale` |
     | `plateau_scale` | the factor on the updates | `ReduceOnPlateau` |
     | `step_size` | the factor that the last step used | `ScaleBySchedule` |
+
+    A stage of your own adds what its `metrics` method gives.
 
     Inside a branch a key gets the branch's name, as in `learning_rate/0`,
     `learning_rate/default` or `learning_rate/fallback`. A key that would repeat gets a
@@ -65,33 +69,4 @@ def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str,
         >>> {name: x.item() for name, x in eqopt.metrics(opt, state).items()}
         {'grad_norm': 5.0, 'learning_rate': 0.5, 'steps': 1}
     """
-    optimizer = as_optimizer(opt)
-    check_kind(state, eqx.filter_eval_shape(optimizer._init, None, None, None))
-    found, counts, skipped, in_a_row = {}, [], [], []
-    visits = list(walk(Part(optimizer, state, None), None))
-    # A wrapper with nothing to keep has its inner one's state, which counts once.
-    for stage, own, _, groups, _ in {id(v.state): v for v in visits}.values():
-        for name, value in () if stage is None else _readings(stage, own):
-            key = first = "/".join((name, *groups))
-            for n in range(2, len(found) + 2):
-                key = f"{first}_{n}" if key in found else key
-            # A copy, so that it outlives a state that the next step donates.
-            found[key] = jnp.array(value, copy=True)
-        match own:
-            case AbstractCountedState(count=count):
-                counts.append((stage is not None and stage._descends is True, count))
-            case MultiStepsState(gradient_step=count):
-                counts.append((False, count))
-            case (
-                ApplyIfFiniteState(total_notfinite=n) | LossScaleState(total_skipped=n)
-            ):
-                skipped.append(n)
-                in_a_row.append(own.notfinite_count)
-    if counts:
-        # Those of the optimizers, or failing any, of whatever counts last.
-        steps = [count for descends, count in counts if descends] or [counts[-1][1]]
-        found["steps"] = jnp.stack(steps).max()
-    if skipped:
-        found["skipped"] = jnp.stack(skipped).sum()
-        found["skipped_in_a_row"] = jnp.stack(in_a_row).max()
-    return found
+    return _metrics(as_optimizer(opt), state)

@@ -17,7 +17,7 @@ from .._core.state import AbstractCountedState
 from .._core.trees import dotted, leaves, quoted
 from .._precision.codec import is_quantized, load, store
 from .._precision.rounding import fold
-from .._typing import KeyPath, PyTree, checked
+from .._typing import KeyPath, PyTree, checked, promoting
 from ._memories import Memory, Slots, memories
 from ._starts import with_starts
 
@@ -230,6 +230,7 @@ def _describe(stages: list[Memory]) -> str:
 
 
 @checked
+@promoting
 def migrate(state: Any, like: State) -> State:
     """Carry what still fits from `state` into the fresh state `like`.
 

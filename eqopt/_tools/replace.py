@@ -1,18 +1,20 @@
 import dataclasses
 import difflib
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
+import optax
 
+from .._core.bridge import as_optimizer, to_optax
 from .._core.fields import AbstractChecked, hyperparameters
 from .._core.optimizer import AbstractOptimizer, AbstractStage
 from .._core.trees import nodes, quoted
-from .._typing import checked
+from .._typing import checked, promoting
 
-Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer)
+Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer | optax.GradientTransformation)
 
 
 def _check_name(opt: AbstractOptimizer[Any], name: str) -> None:
@@ -31,7 +33,8 @@ def _check_name(opt: AbstractOptimizer[Any], name: str) -> None:
         known = sorted({key for m in modules.values() for key in hyperparameters(m)})
         near = difflib.get_close_matches(name, known) or known
         raise ValueError(
-            f"No stage has a hyperparameter `{name}`. There is: {', '.join(near)}."
+            f"No stage has a hyperparameter `{name}`. There is: "
+            f"{', '.join(near) or 'none, and those inside Optax are out of reach'}."
         )
     (first, value), *others = values.items()
     for path, other in others:
@@ -43,6 +46,7 @@ def _check_name(opt: AbstractOptimizer[Any], name: str) -> None:
             )
 
 
+@promoting
 def _layout(stage: AbstractStage[Any]) -> Any:
     """The structure of a stage's state, for some weight and with no mask applied."""
     state = eqx.filter_eval_shape(stage._init, jnp.zeros((2, 2)), None, None)
@@ -74,6 +78,8 @@ def replace(opt: Optimizer, **changes: Any) -> Optimizer:
 
     Each name is changed wherever it occurs: inside wrappers, branches and schedules. It
     is an error if it occurs with different values, or if the state would not fit.
+    It also takes and returns the result of `to_optax`, but cannot reach into Optax's
+    own transformations, which are closures.
 
     Examples:
         >>> import eqopt
@@ -81,6 +87,8 @@ def replace(opt: Optimizer, **changes: Any) -> Optimizer:
         >>> eqopt.replace(opt, learning_rate=1e-4).inner.learning_rate
         0.0001
     """
+    optimizer = as_optimizer(opt)
     for name in changes:
-        _check_name(opt, name)
-    return _replaced(opt, changes)
+        _check_name(optimizer, name)
+    new = _replaced(optimizer, changes)
+    return cast(Optimizer, new if optimizer is opt else to_optax(new))

@@ -6,10 +6,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.fields import NonNegative
-from .._core.norm import clip_to, norm
-from .._core.state import CountState
+from .._core.norm import clip_to
+from ..extend import AbstractLeafTransform, CountState, Leaf, NonNegative, norm
 
 
 def rms(x: Array) -> Array:
@@ -17,7 +15,7 @@ def rms(x: Array) -> Array:
     return norm(x) / math.sqrt(max(x.size, 1))
 
 
-class _AbstractBlockwise(AbstractScaling[CountState]):
+class _AbstractBlockwise(AbstractLeafTransform[CountState]):
     bounds_gradients: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> CountState:

@@ -4,10 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.fields import NonNegative
 from .._core.scalars import scalar
-from .._core.state import CountState
+from ..extend import AbstractLeafTransform, CountState, Leaf, NonNegative
 
 
 def clipped(x: Array, limit: Any) -> Array:
@@ -17,7 +15,7 @@ def clipped(x: Array, limit: Any) -> Array:
     return jnp.clip(x, -limit, limit)
 
 
-class Clip(AbstractScaling[CountState]):
+class Clip(AbstractLeafTransform[CountState]):
     """Clamp each element to `[-max_delta, max_delta]`; a complex one, in each part.
 
     Examples:

@@ -3,18 +3,20 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import widen, working_dtype
-from .._core.call import Call
-from .._core.fields import NonNegative, resolve_schedules
-from .._core.masks import Mask, mask_field
-from .._core.optimizer import AbstractStage
-from .._core.state import CountState, increment, zero_count
-from .._core.tail import decaying
-from .._core.trees import leaves
-from .._typing import KeyPath, PyTree
+from ..extend import (
+    AbstractTransform,
+    Context,
+    CountState,
+    Mask,
+    NonNegative,
+    Updates,
+    each,
+    mask_field,
+    widen,
+)
 
 
-class AddDecayedWeights(AbstractStage[CountState]):
+class AddDecayedWeights(AbstractTransform[CountState]):
     r"""Add $\lambda w$ to the updates.
 
     Before an optimizer this is an L2 penalty. Between a direction and a learning rate
@@ -36,23 +38,14 @@ class AddDecayedWeights(AbstractStage[CountState]):
 
     flattenable: ClassVar[bool] = True
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> CountState:
-        decaying(self, params, model)  # a mask that does not fit fails now
-        return CountState(count=zero_count())
-
-    def _apply(
-        self, grads: PyTree, state: CountState, params: PyTree, call: Call
-    ) -> tuple[PyTree, CountState]:
-        stage, weights = resolve_schedules(self, state.count), leaves(params)
-        paths = decaying(stage, params, call.model)
-
-        def add(path: KeyPath, grad: Array) -> Array:
-            if path not in paths:
+    def transform(
+        self, grads: Updates, state: CountState, context: Context
+    ) -> tuple[Updates, CountState]:
+        def add(grad: Array, weight: Array, decays: bool) -> Array:
+            if not decays:
                 return grad
-            call.need_params(self)
-            weight = weights[path]
-            total = widen(grad) + stage.weight_decay * widen(weight)
-            return total.astype(working_dtype(weight))
+            return (widen(grad) + self.weight_decay * weight).astype(weight.dtype)
 
-        updates = jax.tree.map_with_path(add, grads)
-        return call.emit(updates, params), CountState(count=increment(state.count))
+        if not any(jax.tree.leaves(decays := context.decays)):
+            return grads, state
+        return each(add, grads, context.weights, decays), state

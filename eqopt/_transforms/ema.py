@@ -4,11 +4,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.fields import Decay
-from .._core.numerics import debias, ema
-from .._core.state import AbstractCountedState
 from .._typing import PyTree
+from ..extend import (
+    AbstractCountedState,
+    AbstractLeafTransform,
+    Decay,
+    Leaf,
+    debias,
+    ema,
+)
 
 
 class ScaleByEMAState(AbstractCountedState):
@@ -17,7 +21,7 @@ class ScaleByEMAState(AbstractCountedState):
     ema: PyTree
 
 
-class ScaleByEMA(AbstractScaling[ScaleByEMAState]):
+class ScaleByEMA(AbstractLeafTransform[ScaleByEMAState]):
     r"""Replace the updates by their moving average, as `optax.ema` does.
 
     $$m \leftarrow \beta m + (1 - \beta) g, \qquad u = m / (1 - \beta^t)$$

@@ -1,23 +1,28 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from .._core.call import Call
-from .._core.fields import NonNegative, resolve_schedules
-from .._core.norm import clip_to, norm
-from .._core.optimizer import AbstractStage
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._typing import PyTree
+from .._core.norm import clip_to
+from ..extend import (
+    AbstractCountedState,
+    AbstractTransform,
+    Context,
+    InitContext,
+    NonNegative,
+    Shared,
+    Updates,
+    norm,
+)
 
 
 class ClipByGlobalNormState(AbstractCountedState):
     """`grad_norm` is the last gradient's norm before clipping."""
 
-    grad_norm: Float[Array, ""]
+    grad_norm: Shared[Float[Array, ""]]
 
 
-class ClipByGlobalNorm(AbstractStage[ClipByGlobalNormState]):
+class ClipByGlobalNorm(AbstractTransform[ClipByGlobalNormState]):
     r"""Scale the gradients so that the norm of all of them is at most `max_norm`.
 
     $$g \leftarrow g \min(1, c / \|g\|)$$
@@ -37,16 +42,14 @@ class ClipByGlobalNorm(AbstractStage[ClipByGlobalNormState]):
 
     flattenable: ClassVar[bool] = True
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
-    ) -> ClipByGlobalNormState:
-        return ClipByGlobalNormState(jnp.zeros((), jnp.float32), count=zero_count())
+    def init_state(self, context: InitContext) -> ClipByGlobalNormState:
+        return ClipByGlobalNormState(jnp.zeros((), jnp.float32))
 
-    def _apply(
-        self, grads: PyTree, state: ClipByGlobalNormState, params: PyTree, call: Call
-    ) -> tuple[PyTree, ClipByGlobalNormState]:
+    def transform(
+        self, grads: Updates, state: ClipByGlobalNormState, context: Context
+    ) -> tuple[Updates, ClipByGlobalNormState]:
         size = norm(grads)
-        clipped = clip_to(grads, size, resolve_schedules(self, state.count).max_norm)
-        return call.emit(clipped, params), ClipByGlobalNormState(
-            size.astype(jnp.float32), count=increment(state.count)
-        )
+        return clip_to(grads, size, self.max_norm), ClipByGlobalNormState(size)
+
+    def metrics(self, state: ClipByGlobalNormState) -> dict[str, ArrayLike]:
+        return {"grad_norm": state.grad_norm}

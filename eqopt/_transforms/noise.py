@@ -3,37 +3,40 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, working_dtype
-from .._core.call import Call
-from .._core.fields import NonNegative, resolve_schedules
-from .._core.numerics import sqrt
-from .._core.optimizer import AbstractStage
-from .._core.random import KeyData, Seed, draw, key_data
-from .._core.scalars import scalar
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.trees import each
-from .._typing import PyTree
+from .._core.random import Seed, draw, key_data
+from ..extend import (
+    AbstractCountedState,
+    AbstractTransform,
+    Context,
+    InitContext,
+    NonNegative,
+    Random,
+    Updates,
+    each,
+    sqrt,
+    widen,
+)
 
 
 class AddNoiseState(AbstractCountedState):
     """`rng_key` is the data of the next step's key."""
 
-    rng_key: KeyData
+    rng_key: Random
 
 
 def noisy(
-    grads: PyTree, state: AddNoiseState, params: PyTree, eta: Any, gamma: Any
-) -> tuple[PyTree, AddNoiseState]:
-    def normal(key: Array, weight: Array) -> Array:
-        return jax.random.normal(key, weight.shape, working_dtype(weight))
+    grads: Updates, state: AddNoiseState, t: Array, eta: Any, gamma: Any
+) -> tuple[Updates, AddNoiseState]:
+    def normal(key: Array, grad: Array) -> Array:
+        return jax.random.normal(key, grad.shape, grad.dtype)
 
-    deviation = sqrt(eta / (scalar(state.count, params) + 1) ** gamma)
-    noise, key = draw(normal, state.rng_key, params)
-    grads = each(lambda g, x: cast_like(g + deviation * x, x), grads, noise)
-    return grads, AddNoiseState(key, count=increment(state.count))
+    grads, deviation = jax.tree.map(widen, grads), sqrt(eta / t**gamma)
+    noise, key = draw(normal, state.rng_key, grads)
+    noised = each(lambda g, x: g + deviation.astype(x.dtype) * x, grads, noise)
+    return noised, AddNoiseState(key)
 
 
-class AddNoise(AbstractStage[AddNoiseState]):
+class AddNoise(AbstractTransform[AddNoiseState]):
     r"""Add Gaussian noise whose variance falls over time.
 
     $$g \leftarrow g + \mathcal N(0, \eta / t^\gamma)$$
@@ -57,13 +60,10 @@ class AddNoise(AbstractStage[AddNoiseState]):
 
     flattenable: ClassVar[bool] = True
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> AddNoiseState:
-        seed = self.key if key is None else key
-        return AddNoiseState(key_data(seed), count=zero_count())
+    def init_state(self, context: InitContext) -> AddNoiseState:
+        return AddNoiseState(key_data(self.key if context.key is None else context.key))
 
-    def _apply(
-        self, grads: PyTree, state: AddNoiseState, params: PyTree, call: Call
-    ) -> tuple[PyTree, AddNoiseState]:
-        stage = resolve_schedules(self, state.count)
-        grads, state = noisy(grads, state, params, stage.eta, stage.gamma)
-        return call.emit(grads, params), state
+    def transform(
+        self, grads: Updates, state: AddNoiseState, context: Context
+    ) -> tuple[Updates, AddNoiseState]:
+        return noisy(grads, state, context.t, self.eta, self.gamma)

@@ -1,15 +1,18 @@
 from typing import ClassVar
 
-from .._bases.transform import AbstractStateless
-from .._core.arrays import cast_like, widen
-from .._core.call import Call
-from .._core.norm import norm
-from .._core.numerics import divide
-from .._core.trees import each
-from .._typing import PyTree
+from ..extend import (
+    AbstractTransform,
+    Context,
+    CountState,
+    Updates,
+    divide,
+    each,
+    norm,
+    widen,
+)
 
 
-class Normalize(AbstractStateless):
+class Normalize(AbstractTransform[CountState]):
     r"""Scale the gradients so that the norm of all of them is 1. Zeros stay zeros.
 
     $$g \leftarrow g / \|g\|$$
@@ -23,6 +26,8 @@ class Normalize(AbstractStateless):
 
     flattenable: ClassVar[bool] = True
 
-    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
+    def transform(
+        self, grads: Updates, state: CountState, context: Context
+    ) -> tuple[Updates, CountState]:
         factor = divide(1, norm(grads))
-        return call.emit(each(lambda g: cast_like(factor * g, widen(g)), grads), params)
+        return each(lambda g: widen(g) * factor.astype(widen(g).dtype), grads), state

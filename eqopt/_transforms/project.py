@@ -1,16 +1,15 @@
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from .._bases.transform import AbstractStateless
-from .._core.arrays import cast_like, widen
-from .._core.call import Call
-from .._core.trees import each, leaves
+from .._core.trees import leaves
 from .._typing import PyTree
+from ..extend import AbstractTransform, Context, CountState, Updates, each
 
 
-class Project(AbstractStateless):
+class Project(AbstractTransform[CountState]):
     r"""Project the new weights onto a set. It goes last in a `Chain`.
 
     $$w \leftarrow P(w + u)$$
@@ -30,9 +29,12 @@ class Project(AbstractStateless):
 
     fn: Callable[..., PyTree]
 
-    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
-        call.need_params(self)
-        moved = each(lambda u, w: cast_like(widen(w) + u, widen(w)), grads, params)
+    gives_weights: ClassVar[bool] = True
+
+    def transform(
+        self, grads: Updates, state: CountState, context: Context
+    ) -> tuple[Updates, CountState]:
+        moved = each(lambda u, w: w + u.astype(w.dtype), grads, context.weights)
         projected = self.fn(moved) if jax.tree.leaves(moved) else moved
         got, want = (leaves(jax.tree.map(jnp.asarray, x)) for x in (projected, moved))
         if got.keys() != want.keys() or any(got[p].shape != want[p].shape for p in got):
@@ -40,4 +42,4 @@ class Project(AbstractStateless):
                 "Project: `fn` must return a tree with the structure and the shapes of "
                 "the weights that it is given."
             )
-        return call.emit_weights(projected, params)
+        return projected, state

@@ -2,24 +2,27 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._core.arrays import cast_like, widen
-from .._core.call import Call
-from .._core.fields import (
+from .._core.fields import is_zero
+from .._core.scalars import scalar
+from ..extend import (
+    AbstractCountedState,
+    AbstractTransform,
+    Context,
     Decay,
     Fraction,
+    InitContext,
     NonNegative,
+    Shared,
     Size,
-    is_zero,
-    resolve_schedules,
+    Updates,
+    cast_like,
+    each,
+    increment,
+    widen,
+    zero_count,
 )
-from .._core.objective import loss_value
-from .._core.optimizer import AbstractStage
-from .._core.scalars import scalar
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.trees import each
-from .._typing import PyTree
 
 
 class ReduceOnPlateauState(AbstractCountedState):
@@ -33,19 +36,19 @@ class ReduceOnPlateauState(AbstractCountedState):
         avg_value: The mean of the losses that are waiting to be judged.
     """
 
-    scale: Float[Array, ""]
-    best_value: Float[Array, ""]
-    plateau_count: Int[Array, ""]
-    cooldown_count: Int[Array, ""]
-    avg_value: Float[Array, ""]
+    scale: Shared[Float[Array, ""]]
+    best_value: Shared[Float[Array, ""]]
+    plateau_count: Shared[Int[Array, ""]]
+    cooldown_count: Shared[Int[Array, ""]]
+    avg_value: Shared[Float[Array, ""]]
 
 
-class ReduceOnPlateau(AbstractStage[ReduceOnPlateauState]):
+class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
     r"""Shrink the updates when the loss stops falling. It goes after an optimizer.
 
     It reads the extra argument `value`, which improves on the best so far, $f^*$, if
 
-    $$f < (1 - \text{rtol}) f^* - \text{atol}$$
+    $$f < f^* - \text{rtol} |f^*| - \text{atol}$$
 
     Args:
         factor: What the scale is multiplied by on a plateau.
@@ -81,20 +84,19 @@ class ReduceOnPlateau(AbstractStage[ReduceOnPlateauState]):
         if is_zero(self.factor):
             raise ValueError("ReduceOnPlateau: `factor` must be in (0, 1), but got 0.")
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
-    ) -> ReduceOnPlateauState:
+    def init_state(self, context: InitContext) -> ReduceOnPlateauState:
+        zero = scalar(0, context.weights)
         return ReduceOnPlateauState(
-            scale=scalar(1, params),
-            best_value=scalar(jnp.finfo(scalar(0, params).dtype).max, params),
+            scale=zero + 1,
+            best_value=zero + jnp.finfo(zero.dtype).max,
             plateau_count=zero_count(),
             cooldown_count=zero_count(),
-            avg_value=scalar(0, params),
-            count=zero_count(),
+            avg_value=zero,
         )
 
     def _judged(self, state: ReduceOnPlateauState, mean: Array) -> ReduceOnPlateauState:
-        improves = mean < (1 - self.rtol) * state.best_value - self.atol
+        best = state.best_value
+        improves = mean < best - self.rtol * jnp.abs(best) - self.atol
         is_cooling = state.cooldown_count > 0
         waited = jnp.where(improves | is_cooling, 0, increment(state.plateau_count))
         reduces = (waited > 0) & (waited >= self.patience)
@@ -104,25 +106,25 @@ class ReduceOnPlateau(AbstractStage[ReduceOnPlateauState]):
             best_value=jnp.where(improves, mean, state.best_value),
             plateau_count=jnp.where(reduces, 0, waited),
             cooldown_count=jnp.where(
-                reduces, self.cooldown, state.cooldown_count - is_cooling
+                reduces, self.cooldown, jnp.maximum(state.cooldown_count - 1, 0)
             ),
             avg_value=jnp.zeros_like(mean),
             count=state.count,
         )
 
-    def _apply(
-        self, grads: PyTree, state: ReduceOnPlateauState, params: PyTree, call: Call
-    ) -> tuple[PyTree, ReduceOnPlateauState]:
-        value = scalar(loss_value(call, self), state.avg_value)
-        seen = state.count % self.accumulation_size
-        mean = (seen * state.avg_value + value) / (seen + 1)
-        judged = resolve_schedules(self, state.count)._judged(state, mean)
+    def transform(
+        self, grads: Updates, state: ReduceOnPlateauState, context: Context
+    ) -> tuple[Updates, ReduceOnPlateauState]:
+        seen = (state.count % self.accumulation_size).astype(state.avg_value.dtype)
+        mean = (seen * state.avg_value + context.objective.value) / (seen + 1)
         is_due = seen + 1 == self.accumulation_size
         state = each(
-            lambda new, old: cast_like(jnp.where(is_due, new, old), old),
-            judged,
+            lambda new, old: jnp.where(is_due, cast_like(new, old), old),
+            self._judged(state, mean),
             dataclasses.replace(state, avg_value=mean),
         )
-        updates = each(lambda u: cast_like(state.scale * u, widen(u)), grads)
-        state = dataclasses.replace(state, count=increment(state.count))
-        return call.emit(updates, params), state
+        updates = each(lambda u: widen(u) * state.scale.astype(widen(u).dtype), grads)
+        return updates, state
+
+    def metrics(self, state: ReduceOnPlateauState) -> dict[str, ArrayLike]:
+        return {"plateau_scale": state.scale}

@@ -3,18 +3,15 @@
 from typing import ClassVar
 
 import equinox as eqx
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.call import Step
-from .._core.fields import Hyper, NonNegative
-from .._core.state import CountState
+from ..extend import AbstractLeafTransform, CountState, Hyper, Leaf, NonNegative, Step
 
 
-class _AbstractScale(AbstractScaling[CountState]):
+class _AbstractScale(AbstractLeafTransform[CountState]):
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
-    _descends: ClassVar[bool | None] = None
+    descends: ClassVar[bool | None] = None
 
     def init_leaf(self, param: Array) -> CountState:
         return CountState()
@@ -55,6 +52,9 @@ class ScaleBySchedule(_AbstractScale):
     ) -> tuple[Array, CountState]:
         return self.step_size_fn * grad, state
 
+    def metrics(self, state: CountState) -> dict[str, ArrayLike]:
+        return {"step_size": self.step_size_fn}
+
 
 class ScaleByLearningRate(_AbstractScale):
     """Multiply the updates by `-learning_rate`, or without `flip_sign` by the rate.
@@ -68,6 +68,10 @@ class ScaleByLearningRate(_AbstractScale):
 
     learning_rate: NonNegative | None = None
     flip_sign: bool = eqx.field(default=True, static=True, kw_only=True)
+
+    @property
+    def gives_step(self) -> bool:
+        return self.flip_sign and self.learning_rate is not None
 
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf

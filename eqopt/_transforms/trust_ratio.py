@@ -3,10 +3,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.fields import NonNegative
-from .._core.norm import norm
-from .._core.state import CountState
+from ..extend import AbstractLeafTransform, CountState, Leaf, NonNegative, norm
 
 
 def trust_ratio(
@@ -23,7 +20,7 @@ def trust_ratio(
     return jnp.where(is_void, 1, jnp.minimum(ratio, jnp.finfo(ratio.dtype).max))
 
 
-class ScaleByTrustRatio(AbstractScaling[CountState]):
+class ScaleByTrustRatio(AbstractLeafTransform[CountState]):
     r"""Scale each leaf's update in proportion to the norm of its weight.
 
     $$u \leftarrow u \, \frac{c \max(\|w\|, n)}{\max(\|u\|, n) + \epsilon}$$

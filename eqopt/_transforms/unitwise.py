@@ -1,21 +1,27 @@
 """Stages that treat the weights going into each unit of a layer together."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._bases.transform import AbstractStateless
-from .._core.arrays import cast_like, widen
-from .._core.call import Call
-from .._core.fields import NonNegative
-from .._core.layers import matrices, owners
-from .._core.numerics import abs2, sqrt
 from .._core.trees import leaves, quoted
-from .._typing import KeyPath, PyTree
+from .._typing import KeyPath
+from ..extend import (
+    AbstractTransform,
+    Context,
+    CountState,
+    Layout,
+    NonNegative,
+    Updates,
+    abs2,
+    cast_like,
+    each,
+    sqrt,
+    widen,
+)
+from ..select import matrices
 
 Axes = tuple[int, ...]
 
@@ -35,7 +41,7 @@ def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list
     return lax.cond(is_fine, lambda: plain, lambda: norms(2.0**-80))
 
 
-class AdaptiveGradClip(AbstractStateless):
+class AdaptiveGradClip(AbstractTransform[CountState]):
     r"""Clip each unit's gradient to a share of the norm of that unit's weights.
 
     $$g_i \leftarrow g_i \min\left(1,
@@ -64,7 +70,9 @@ class AdaptiveGradClip(AbstractStateless):
     eps: NonNegative = 1e-3
     axis: int | tuple[int, ...] | None = eqx.field(default=None, static=True)
 
-    def _axes(self, path: KeyPath, x: Array, owner: Any, is_matrix: bool) -> Axes:
+    def _axes(
+        self, path: KeyPath, x: Array, layout: Layout | None, is_matrix: bool
+    ) -> Axes:
         if self.axis is not None:
             axes = (self.axis,) if isinstance(self.axis, int) else self.axis
             if not all(-x.ndim <= axis < x.ndim for axis in axes):
@@ -73,32 +81,32 @@ class AdaptiveGradClip(AbstractStateless):
                     f"shape {x.shape}. Choose the leaves with a `Masked`."
                 )
             return axes
-        if owner is not None:
-            layer, stacked = owner
-            if isinstance(layer, eqx.nn.Embedding):  # its inputs come first
-                return (stacked,)
-            return tuple(range(stacked + is_matrix, x.ndim))
+        if layout is not None and layout.in_layer:
+            if layout.kind == "embedding":  # its inputs come first
+                return (layout.stacked,)
+            return tuple(range(layout.stacked + is_matrix, x.ndim))
         if sum(size != 1 for size in x.shape) <= 1:
             return tuple(range(x.ndim))
         return (0,) if x.ndim <= 3 else tuple(range(x.ndim - 1))
 
-    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
+    def transform(
+        self, grads: Updates, state: CountState, context: Context
+    ) -> tuple[Updates, CountState]:
         def clip(grad: Array, size: Array, weight_size: Array) -> Array:
             limit = self.clipping * jnp.maximum(weight_size, self.eps)
             factor = jnp.where(size < limit, 1, limit / jnp.maximum(size, 1e-6))
             return cast_like(factor * grad, widen(grad))
 
-        call.need_params(self)
-        known, wide = owners(call.model), matrices(call.model)
-        given, weights = leaves(grads), leaves(params)
-        axes = {p: self._axes(p, weights[p], known.get(p), p in wide) for p in given}
+        given, weights = leaves(grads), leaves(context.weights)
+        known, wide = leaves(context.layouts), leaves(context.is_in(matrices))
+        axes = {p: self._axes(p, weights[p], known.get(p), wide[p]) for p in given}
         sizes = _unit_norms(given, axes)
         weight_sizes = _unit_norms({path: weights[path] for path in given}, axes)
         clipped = map(clip, given.values(), sizes, weight_sizes)
-        return call.emit(jax.tree.structure(grads).unflatten(clipped), params)
+        return jax.tree.structure(grads).unflatten(clipped), state
 
 
-class Centralize(AbstractStateless):
+class Centralize(AbstractTransform[CountState]):
     r"""Subtract from each output's row or filter of gradients its mean.
 
     $$g_i \leftarrow g_i - \text{mean}(g_i)$$
@@ -115,12 +123,13 @@ class Centralize(AbstractStateless):
         [[-1.  1.]]
     """
 
-    def _transform(self, grads: PyTree, params: PyTree, call: Call) -> PyTree:
-        def centre(path: KeyPath, grad: Array) -> Array:
-            grad, (_, stacked) = widen(grad), known.get(path, (None, 0))
-            if path not in wide:
+    def transform(
+        self, grads: Updates, state: CountState, context: Context
+    ) -> tuple[Updates, CountState]:
+        def centre(grad: Array, layout: Layout | None, is_matrix: bool) -> Array:
+            grad = widen(grad)
+            if layout is None or not is_matrix:
                 return grad
-            return grad - grad.mean(range(stacked + 1, grad.ndim), keepdims=True)
+            return grad - grad.mean(range(layout.stacked + 1, grad.ndim), keepdims=True)
 
-        known, wide = owners(call.model), matrices(call.model)
-        return call.emit(jax.tree.map_with_path(centre, grads), params)
+        return each(centre, grads, context.layouts, context.is_in(matrices)), state

@@ -1,21 +1,18 @@
 from typing import ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractScaling, Leaf
-from .._core.state import SUMMARY, AbstractCountedState
-from .._typing import PyTree
+from ..extend import AbstractCountedState, AbstractLeafTransform, Leaf, Summary
 
 
 class ZeroNaNsState(AbstractCountedState):
     """`found_nan` says, for each leaf, whether its last gradient held a NaN."""
 
-    found_nan: PyTree = eqx.field(metadata=SUMMARY)
+    found_nan: Summary
 
 
-class ZeroNaNs(AbstractScaling[ZeroNaNsState]):
+class ZeroNaNs(AbstractLeafTransform[ZeroNaNsState]):
     """Replace each NaN by zero. Infinities pass; `ApplyIfFinite` catches both.
 
     Examples:

@@ -1,20 +1,22 @@
-from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.fields import Index
-from .._core.norm import all_finite
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState, increment, zero_count
-from .._core.walk import Part
-from .._typing import PyTree
-from ._when import when
+from ..extend import (
+    AbstractState,
+    AbstractWrapper,
+    Index,
+    OptState,
+    Outcome,
+    Shared,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    increment,
+    zero_count,
+)
 
 
 class ApplyIfFiniteState(AbstractState):
@@ -26,14 +28,16 @@ class ApplyIfFiniteState(AbstractState):
         total_notfinite: How many gradients were not finite in all.
     """
 
-    notfinite_count: Int[Array, ""]
-    last_finite: Bool[Array, ""]
-    total_notfinite: Int[Array, ""]
-    inner_state: Any
+    notfinite_count: Shared[Int[Array, ""]]
+    last_finite: Shared[Bool[Array, ""]]
+    total_notfinite: Shared[Int[Array, ""]]
+    inner_state: OptState
 
 
 class ApplyIfFinite(AbstractWrapper[ApplyIfFiniteState]):
     """Skip any step whose gradient holds inf or NaN, leaving `inner`'s state as it is.
+
+    That includes a gradient that `inner` takes itself, as `SAM` may.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -48,35 +52,33 @@ class ApplyIfFinite(AbstractWrapper[ApplyIfFiniteState]):
         [1. 1.] 1
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     max_consecutive_errors: Index | None = eqx.field(default=None, static=True)
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+    flattenable: ClassVar[bool] = True
+    guards: ClassVar[bool] = True
+
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
     ) -> ApplyIfFiniteState:
-        inner_state = self.inner._init(params, model, key)
         return ApplyIfFiniteState(
             zero_count(), jnp.array(True), zero_count(), inner_state
         )
 
-    def _apply(
-        self, grads: PyTree, state: ApplyIfFiniteState, params: PyTree, call: Call
-    ) -> tuple[PyTree, ApplyIfFiniteState]:
-        finite = all_finite(grads)
-        in_a_row = jnp.where(finite, 0, increment(state.notfinite_count))
-        total = state.total_notfinite
-        limit = self.max_consecutive_errors
-        results, inner_state = when(
-            finite if limit is None else finite | (in_a_row > limit),
-            lambda: self.inner._apply(grads, state.inner_state, params, call),
-            state.inner_state,
-            params,
-            call,
+    def wrap(
+        self, grads: Updates, state: ApplyIfFiniteState, context: WrapperContext
+    ) -> tuple[Outcome, ApplyIfFiniteState]:
+        limit, total = self.max_consecutive_errors, state.total_notfinite
+        anyway = limit is not None and state.notfinite_count >= limit
+        outcome, finite = context.run_if_finite(anyway=anyway)
+        return outcome, ApplyIfFiniteState(
+            jnp.where(finite, 0, increment(state.notfinite_count)),
+            finite,
+            jnp.where(finite, total, increment(total)),
+            outcome.inner_state,
         )
-        total = jnp.where(finite, total, increment(total))
-        return results, ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 
-    def _parts(
-        self, state: ApplyIfFiniteState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+    def metrics(self, state: ApplyIfFiniteState) -> dict[str, ArrayLike]:
+        return {
+            "skipped": state.total_notfinite,
+            "skipped_in_a_row": state.notfinite_count,
+        }

@@ -1,74 +1,63 @@
 """Running averages of the weights, which leave training as it is."""
 
 import abc
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._bases.leaf import age
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.fields import Decay, NonNegative, resolve_schedules
-from .._core.numerics import debias
-from .._core.optimizer import AbstractOptimizer
 from .._core.scalars import scalar
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.trees import leaves
-from .._core.walk import Part
-from .._typing import KeyPath, PyTree
-from ._evaluated import AbstractEvaluated, unfrozen
+from ..extend import (
+    AbstractCountedState,
+    AbstractWrapper,
+    Decay,
+    NonNegative,
+    OptState,
+    Outcome,
+    Params,
+    Precise,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    debias,
+    each,
+)
 
 
 class AverageState(AbstractCountedState):
     """The state of `EMA` and of `Average`. `average` is at least float32."""
 
-    inner_state: Any
-    average: PyTree
+    inner_state: OptState
+    average: Precise
 
 
-class _AbstractAverage(AbstractEvaluated[AverageState]):
+class _AbstractAverage(AbstractWrapper[AverageState]):
+    flattenable: ClassVar[bool] = True
+    owns_weights: ClassVar[bool] = True
+
     @abc.abstractmethod
     def _share(self, t: Array, count: Array) -> ArrayLike:
         """The newest weights' share, on a leaf's step `t` and the run's `count`."""
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> AverageState:
-        inner_state = self.inner._init(params, model, key)
-        average = jax.tree.map(widen, unfrozen(self.inner, inner_state, params, model))
-        return AverageState(inner_state, average, count=zero_count())
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> AverageState:
+        return AverageState(inner_state, context.trained)
 
-    def _apply(
-        self, grads: PyTree, state: AverageState, params: PyTree, call: Call
-    ) -> tuple[PyTree, AverageState]:
-        call.need_params(self)
-        rule, count = resolve_schedules(self, state.count), increment(state.count)
-        results, inner_state = self.inner._apply(grads, state.inner_state, params, call)
-        moved, weights = leaves(results), leaves(call.weights_after(results, params))
+    def wrap(
+        self, grads: Updates, state: AverageState, context: WrapperContext
+    ) -> tuple[Outcome, AverageState]:
+        def blend(weight: Array, average: Array, t: Array) -> Array:
+            share = scalar(self._share(t, context.t.astype(t.dtype)), average)
+            return average + share.astype(average.dtype) * (weight - average)
 
-        def blend(path: KeyPath, average: Array) -> Array:
-            if path not in moved:
-                return average
-            share = rule._share(scalar(age(state, path), average) + 1, count)
-            gap = widen(weights[path]) - average
-            return cast_like(average + scalar(share, average) * gap, average)
+        outcome = context.run(grads)
+        average = each(blend, outcome.weights, state.average, context.ages)
+        return outcome, AverageState(outcome.inner_state, average)
 
-        average = jax.tree.map_with_path(blend, state.average)
-        return results, dataclasses.replace(
-            state, inner_state=inner_state, average=average, count=count
-        )
-
-    def _evaluated(self, state: AverageState, params: PyTree) -> PyTree:
+    def eval_weights(self, state: AverageState, weights: Params) -> Params:
         return state.average
-
-    def _parts(
-        self, state: AverageState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
 
 
 class EMA(_AbstractAverage):
@@ -76,7 +65,9 @@ class EMA(_AbstractAverage):
 
     $$a \leftarrow a + \frac{1 - \beta}{1 - \beta^t} (w - a)$$
 
-    For a moving average of the updates, see `ScaleByEMA`.
+    The average is float32, so it comes no closer to a weight than about
+    $6 \cdot 10^{-8} / (1 - \beta)$ of its size. For a moving average of the updates,
+    see `ScaleByEMA`.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -92,7 +83,6 @@ class EMA(_AbstractAverage):
         -1.0 -0.25
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     decay: Decay = 0.999
     debias: bool = eqx.field(default=True, static=True)
 
@@ -122,7 +112,6 @@ class Average(_AbstractAverage):
         -2.0 -1.5
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     start_step: NonNegative = 0
 
     def _share(self, t: Array, count: Array) -> ArrayLike:

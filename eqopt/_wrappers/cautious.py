@@ -1,25 +1,21 @@
 """Wrappers that drop the part of a step whose sign disagrees with something."""
 
-import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Step
 from .._core.fields import is_zero
-from .._core.optimizer import AbstractOptimizer
 from .._core.scalars import inner_product
-from .._core.trees import each
-from .._core.walk import Part
-from .._typing import PyTree
-from ._steps import AbstractStepWrapper
-
-State = TypeVar("State")
+from ..extend import (
+    AbstractWrapper,
+    Outcome,
+    Step,
+    Updates,
+    WrapperContext,
+    each,
+    widen,
+)
 
 
 def _agreement(direction: Array, x: Array) -> Array:
@@ -27,28 +23,13 @@ def _agreement(direction: Array, x: Array) -> Array:
     return inner_product(jnp.sign(direction), widen(x))
 
 
-class _AbstractCautious(AbstractStepWrapper[State]):
-    @abc.abstractmethod
-    def _revise(self, step: Step, grad: Array, weight: Array) -> Step:
-        """What becomes of one leaf's step."""
-
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
-        return self.inner._init(params, model, key)
-
-    def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
-    ) -> tuple[PyTree, State]:
-        def revise(grad: Array, step: Step | None, weight: Array) -> Step | None:
-            return None if step is None else self._revise(step, grad, weight)
-
-        steps, state = self._steps(grads, state, params, call)
-        return call.emit(each(revise, grads, steps, params), params), state
-
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params)]
+class _AbstractCautious(AbstractWrapper[Any]):
+    needs_step: ClassVar[bool] = True
+    gives_step: ClassVar[bool] = True
+    shares_state: ClassVar[bool] = True
 
 
-class Cautious(_AbstractCautious[Any]):
+class Cautious(_AbstractCautious):
     r"""Step only where `inner`'s direction agrees with the gradient.
 
     $$k = [u g > 0], \qquad u \leftarrow \frac{k u}{\max(\text{mean}(k), 10^{-3})}$$
@@ -63,19 +44,22 @@ class Cautious(_AbstractCautious[Any]):
         >>> opt = eqopt.Cautious(eqopt.AdamW(1e-3))
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+    def wrap(
+        self, grads: Updates, state: Any, context: WrapperContext
+    ) -> tuple[Outcome, Any]:
+        def revise(grad: Array, step: Step | None) -> Step | None:
+            if step is None:
+                return None
+            agreement = _agreement(step.direction, grad)
+            kept = (agreement > 0).astype(agreement.dtype)
+            scale = 1 / jnp.maximum(jnp.sum(kept) / max(kept.size, 1), 1e-3)
+            return step._replace(direction=step.direction * kept * scale)
 
-    flattenable: ClassVar[bool] = False
-
-    def _revise(self, step: Step, grad: Array, weight: Array) -> Step:
-        agreement = _agreement(step.direction, grad)
-        kept = (agreement > 0).astype(agreement.dtype)
-        share = jnp.sum(kept) / max(kept.size, 1)
-        scale = 1 / jnp.maximum(share, 1e-3)
-        return step._replace(direction=step.direction * kept * scale)
+        outcome = context.run(grads)
+        return outcome.with_steps(each(revise, grads, outcome.steps)), state
 
 
-class CautiousWeightDecay(_AbstractCautious[Any]):
+class CautiousWeightDecay(_AbstractCautious):
     r"""Decay a weight only where `inner`'s direction does not move it away from zero.
 
     $$w \leftarrow w - \eta (u + \lambda w [u w \ge 0])$$
@@ -92,11 +76,19 @@ class CautiousWeightDecay(_AbstractCautious[Any]):
         [ 1. -5.]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+    flattenable: ClassVar[bool] = True
 
-    def _revise(self, step: Step, grad: Array, weight: Array) -> Step:
-        if is_zero(step.weight_decay):
-            return step
-        agreement = _agreement(step.direction, weight)
-        decays = (agreement >= 0).astype(agreement.dtype)
-        return step._replace(weight_decay=step.weight_decay * decays)
+    def wrap(
+        self, grads: Updates, state: Any, context: WrapperContext
+    ) -> tuple[Outcome, Any]:
+        def revise(weight: Array, step: Step | None) -> Step | None:
+            if step is None or is_zero(step.weight_decay):
+                return step
+            agreement = _agreement(step.direction, weight)
+            decays = (agreement >= 0).astype(agreement.dtype)
+            return step._replace(weight_decay=step.weight_decay * decays)
+
+        outcome = context.run(grads)
+        if not context.has_weights:  # so `inner` has no decay
+            return outcome, state
+        return outcome.with_steps(each(revise, context.weights, outcome.steps)), state

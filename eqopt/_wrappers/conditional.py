@@ -1,17 +1,23 @@
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Int
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState, increment, zero_count
-from .._core.walk import Part
-from .._typing import PyTree
-from ._when import as_predicate, when
+from ..extend import (
+    AbstractState,
+    AbstractWrapper,
+    OptState,
+    Outcome,
+    Shared,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    increment,
+    zero_count,
+)
+from ._predicate import as_predicate
 
 
 @runtime_checkable
@@ -24,15 +30,15 @@ class ConditionFn(Protocol):
 class ConditionallyMaskState(AbstractState):
     """The state of `ConditionallyMask`. `step` counts the calls, skipped ones too."""
 
-    step: Int[Array, ""]
-    inner_state: Any
+    step: Shared[Int[Array, ""]]
+    inner_state: OptState
 
 
 class ConditionallyTransformState(AbstractState):
     """The state of `ConditionallyTransform`. `step` counts the calls."""
 
-    inner_state: Any
-    step: Int[Array, ""]
+    inner_state: OptState
+    step: Shared[Int[Array, ""]]
 
 
 State = TypeVar("State", ConditionallyMaskState, ConditionallyTransformState)
@@ -42,30 +48,27 @@ class _AbstractConditional(AbstractWrapper[State]):
     should_transform_fn: eqx.AbstractVar[Callable[..., ArrayLike]]
     forward_extra_args: eqx.AbstractVar[bool]
 
+    flattenable: ClassVar[bool] = True
     _state: ClassVar[Callable[..., Any]]
-    _passes_gradients: ClassVar[bool]
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
-        inner_state = self.inner._init(params, model, key)
+    def init_state(self, inner_state: OptState, context: WrapperInitContext) -> State:
         return self._state(step=zero_count(), inner_state=inner_state)
 
-    def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
-    ) -> tuple[PyTree, State]:
-        extra = call.extra_for(params) if self.forward_extra_args else {}
-        runs = self.should_transform_fn(state.step, **extra)
-        results, inner_state = when(
-            as_predicate(runs, "should_transform_fn"),
-            lambda: self.inner._apply(grads, state.inner_state, params, call),
-            state.inner_state,
-            params,
-            call,
-            otherwise=grads if self._passes_gradients else None,
-        )
-        return results, self._state(step=increment(state.step), inner_state=inner_state)
+    def wrap(
+        self, grads: Updates, state: State, context: WrapperContext
+    ) -> tuple[Outcome, State]:
+        def otherwise() -> tuple[Outcome, None]:
+            idle = context.skip()
+            return idle.with_steps(grads) if self.passes_gradients else idle, None
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+        extra = context.extra if self.forward_extra_args else {}
+        runs = self.should_transform_fn(state.step, **extra)
+        outcome, _ = context.cond(
+            as_predicate(runs, "should_transform_fn"),
+            lambda: (context.run(grads), None),
+            otherwise,
+        )
+        return outcome, dataclasses.replace(state, step=increment(state.step))
 
 
 class ConditionallyMask(_AbstractConditional[ConditionallyMaskState]):
@@ -84,18 +87,17 @@ class ConditionallyMask(_AbstractConditional[ConditionallyMaskState]):
         [1. 1.]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     should_transform_fn: Callable[..., ArrayLike]
     forward_extra_args: bool = eqx.field(default=False, static=True)
 
     _state: ClassVar[Callable[..., Any]] = ConditionallyMaskState
-    _passes_gradients: ClassVar[bool] = False
 
 
 class ConditionallyTransform(_AbstractConditional[ConditionallyTransformState]):
     """Run `inner` when a condition holds, and otherwise pass the gradients on.
 
-    It is meant for a stage of a `Chain`.
+    It is meant for a stage of a `Chain`, and `step` refuses it around the stage that
+    descends.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -111,9 +113,8 @@ class ConditionallyTransform(_AbstractConditional[ConditionallyTransformState]):
         [3.]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     should_transform_fn: Callable[..., ArrayLike]
     forward_extra_args: bool = eqx.field(default=False, static=True)
 
     _state: ClassVar[Callable[..., Any]] = ConditionallyTransformState
-    _passes_gradients: ClassVar[bool] = True
+    passes_gradients: ClassVar[bool] = True

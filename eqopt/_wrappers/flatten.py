@@ -1,19 +1,19 @@
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.arrays import cast_like, widen
+from .._core.arrays import cast_like, is_narrow, widen
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call, Want, no_direction
+from .._core.call import Call, Want
+from .._core.exact import AbstractRounding
 from .._core.masks import AbstractSelector, is_uniform
-from .._core.optimizer import AbstractOptimizer, within
+from .._core.node import AbstractNode, Part, within
+from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.trees import leaves, quoted
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 from ..tree import tree_ravel
 
 State = TypeVar("State")
@@ -24,13 +24,13 @@ def ravel(tree: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
     return tree_ravel(jax.tree.map(widen, tree))
 
 
-def _needs_leaves(stage: AbstractOptimizer[Any]) -> bool:
+def _needs_leaves(stage: AbstractNode[Any]) -> bool:
     values = (getattr(stage, field.name) for field in dataclasses.fields(stage))
     masks = (value for value in values if isinstance(value, AbstractSelector))
     return not stage.flattenable or not all(map(is_uniform, masks))
 
 
-class Flatten(AbstractWrapper[State]):
+class Flatten(AbstractAround[State]):
     """Run `inner` on all leaves joined into one vector.
 
     For very many small leaves this is faster, and compiles faster. Every leaf must have
@@ -48,6 +48,8 @@ class Flatten(AbstractWrapper[State]):
 
     inner: AbstractOptimizer[Any]
 
+    flattenable: ClassVar[bool] = True
+
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike):
         self.inner = as_optimizer(inner)
 
@@ -59,15 +61,20 @@ class Flatten(AbstractWrapper[State]):
                 "leave it out. An elementwise rule of your own can set `flattenable`."
             )
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+        rounders = [x for x in within(self.inner) if isinstance(x, AbstractRounding)]
+        if rounders and any(map(is_narrow, jax.tree.leaves(params))):
+            name = type(rounders[0]).__name__
+            raise ValueError(
+                f"Flatten hides the weights' dtypes, which {name} rounds to. Put it "
+                f"inside: `{name}(Flatten(...))`."
+            )
         vector, _ = ravel(params)
         return self.inner._init(vector, vector, key)
 
     def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
+        self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        if call.want is Want.STEPS:
-            raise no_direction()
         given = leaves(grads)
         for path in leaves(params):
             if path not in given:
@@ -76,13 +83,15 @@ class Flatten(AbstractWrapper[State]):
                     "None. To keep it still, put a `Freeze` outside the `Flatten`."
                 )
         vector, unravel = ravel(params)
-        inner_call = dataclasses.replace(call, extra=call.extra_for(params))
-        inner_call = inner_call.through(lambda grad: ravel(grad)[0], unravel)
-        inner_call = dataclasses.replace(inner_call, want=Want.UPDATES, model=vector)
+        objective = call.objective_for(self, params)
+        objective = objective._through(lambda tree: ravel(tree)[0], unravel)
+        inner_call = dataclasses.replace(
+            call, want=Want.UPDATES, model=vector, objective=objective
+        )
         update, state = self.inner._apply(ravel(grads)[0], state, vector, inner_call)
         if update is None:
             return jax.tree.map(lambda _: None, params), state
         return call.emit(unravel(cast_like(update, vector)), params), state
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params)]
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+        return [Part(self.inner, state, params, is_flat=True)]

@@ -1,22 +1,21 @@
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.call import Call
 from .._core.masks import AbstractSelector, as_mask, chosen
-from .._core.optimizer import AbstractOptimizer
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.trees import only, without
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
 
 
-class Freeze(AbstractWrapper[State]):
+class Freeze(AbstractAround[State]):
     """Keep the chosen leaves exactly as they are.
 
     They have no state and `inner` does not see them, so they neither decay nor count in
@@ -39,21 +38,28 @@ class Freeze(AbstractWrapper[State]):
     inner: AbstractOptimizer[Any]
     frozen: AbstractSelector = eqx.field(static=True)
 
+    flattenable: ClassVar[bool] = True
+    _is_plumbing: ClassVar[bool] = True
+
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, frozen: Any):
         self.inner = as_optimizer(inner)
         self.frozen = as_mask(frozen)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+    @property
+    def gives_step(self) -> bool:
+        return self.inner.gives_step
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         return self.inner._init(without(params, chosen(self.frozen, model)), model, key)
 
     def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
+        self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
         paths = chosen(self.frozen, call.model)
         grads, params = without(grads, paths), without(params, paths)
         return self.inner._apply(grads, state, params, call)
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
         paths = chosen(self.frozen, model)
         return [
             Part(None, None, only(params, paths)),

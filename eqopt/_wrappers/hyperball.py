@@ -1,31 +1,36 @@
-from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Step
 from .._core.fields import is_zero
-from .._core.layout import AbstractViewing, Layout, Views, layouts, of_kind, views_field
-from .._core.numerics import abs2, bounded, sqrt
-from .._core.optimizer import AbstractOptimizer, within
-from .._core.state import SUMMARY, AbstractState
-from .._core.trees import is_none
-from .._core.walk import Part
-from .._typing import KeyPath, PyTree
-from ._steps import AbstractStepWrapper
+from .._core.numerics import bounded
+from ..extend import (
+    AbstractState,
+    AbstractWrapper,
+    Layout,
+    OptState,
+    Outcome,
+    Step,
+    Summary,
+    Updates,
+    Views,
+    WrapperContext,
+    WrapperInitContext,
+    abs2,
+    each,
+    sqrt,
+    views_field,
+)
 
 
 class HyperballState(AbstractState):
     """The `radius` of each matrix, shaped to broadcast against its leaf."""
 
-    radius: PyTree = eqx.field(metadata=SUMMARY)
-    inner_state: Any
+    radius: Summary
+    inner_state: OptState
 
 
 def _norms(x: Array, layout: Layout) -> Array:
@@ -37,7 +42,7 @@ def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step
     def to_radius(x: Array) -> Array:
         return x * (radius / jnp.maximum(_norms(x, layout), 1e-10))
 
-    weight, (direction, rate, decay) = widen(weight), step
+    direction, rate, decay = step
     moved = to_radius(weight - rate * to_radius(bounded(direction, power=3)))
     # As a `Step` again, so that other wrappers of steps can go outside.
     ahead = jnp.where(rate == 0, 0, (weight - moved) / jnp.where(rate == 0, 1, rate))
@@ -45,7 +50,7 @@ def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step
     return Step(jnp.where(radius > 0, ahead, direction), rate, decay)
 
 
-class Hyperball(AbstractStepWrapper[HyperballState], AbstractViewing[HyperballState]):
+class Hyperball(AbstractWrapper[HyperballState]):
     r"""Keep each matrix at its first norm $R$, and step by a fraction of that.
 
     $$Y = W - \eta R \frac{U}{\|U\|_F}, \qquad W \leftarrow R \frac{Y}{\|Y\|_F}$$
@@ -69,42 +74,34 @@ class Hyperball(AbstractStepWrapper[HyperballState], AbstractViewing[HyperballSt
         [[4. 3.]]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     _: KW_ONLY
     views: Views = views_field()
 
-    flattenable: ClassVar[bool] = False
+    needs_step: ClassVar[bool] = True
+    gives_step: ClassVar[bool] = True
 
-    def _views(self, params: PyTree, model: PyTree) -> dict[KeyPath, Layout]:
-        viewing = (x for x in within(self) if isinstance(x, AbstractViewing))
-        views = [pair for optimizer in viewing for pair in optimizer.views]
-        return of_kind(layouts(views, params, model), "matrix")
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> HyperballState:
+        def radius(weight: Array, layout: Layout | None) -> Array | None:
+            return (
+                _norms(weight, layout) if layout and layout.kind == "matrix" else None
+            )
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> HyperballState:
-        views = self._views(params, model)
-        radius = jax.tree.map_with_path(
-            lambda p, w: _norms(widen(w), views[p]) if p in views else None, params
+        return HyperballState(
+            each(radius, context.weights, context.layouts), inner_state
         )
-        return HyperballState(radius, self.inner._init(params, model, key))
 
-    def _apply(
-        self, grads: PyTree, state: HyperballState, params: PyTree, call: Call
-    ) -> tuple[PyTree, HyperballState]:
-        call.need_params(self)
-        views = self._views(params, call.model)
-        steps, inner_state = self._steps(grads, state.inner_state, params, call)
-
-        def revise(path: KeyPath, weight: Array, step: Step | None, radius: Any) -> Any:
-            if step is None or path not in views:
+    def wrap(
+        self, grads: Updates, state: HyperballState, context: WrapperContext
+    ) -> tuple[Outcome, HyperballState]:
+        def revise(
+            weight: Array, step: Step | None, radius: Any, layout: Layout
+        ) -> Any:
+            if step is None or radius is None:
                 return step
-            return _on_sphere(step, weight, radius, views[path])
+            return _on_sphere(step, weight, radius, layout)
 
-        steps = jax.tree.map_with_path(
-            revise, params, steps, state.radius, is_leaf=is_none
-        )
-        return call.emit(steps, params), HyperballState(state.radius, inner_state)
-
-    def _parts(
-        self, state: HyperballState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+        weights, outcome = context.weights, context.run(grads)
+        steps = each(revise, weights, outcome.steps, state.radius, context.layouts)
+        return outcome.with_steps(steps), state

@@ -1,34 +1,39 @@
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.fields import NonNegative, Size, resolve_schedules
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractCountedState, increment, zero_count
-from .._core.trees import each, leaves, only
-from .._core.walk import Part
-from .._typing import PyTree
-from ..control import maybe_do
-from ._evaluated import AbstractEvaluated, restarted, unfrozen
+from ..extend import (
+    AbstractAnchoredState,
+    AbstractCountedState,
+    AbstractWrapper,
+    Copy,
+    Inner,
+    NonNegative,
+    OptState,
+    Outcome,
+    Params,
+    Shared,
+    Size,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    cast_like,
+    each,
+    zero_count,
+)
 
 
-class LookaheadState(AbstractCountedState):
+class LookaheadState(AbstractCountedState, AbstractAnchoredState):
     """The state of `Lookahead`: `inner`'s, and the `slow` weights."""
 
-    fast_state: Any
-    steps_since_sync: Int[Array, ""]
-    slow: PyTree
+    fast_state: Inner
+    steps_since_sync: Shared[Int[Array, ""]]
+    slow: Copy
 
 
-class Lookahead(AbstractEvaluated[LookaheadState]):
+class Lookahead(AbstractWrapper[LookaheadState]):
     r"""Every few steps, move slow weights towards the model, and go on from them.
 
     $$s \leftarrow s + \alpha (w - s), \qquad w \leftarrow s$$
@@ -55,53 +60,34 @@ class Lookahead(AbstractEvaluated[LookaheadState]):
         -0.5
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     sync_period: Size
     slow_step_size: NonNegative
     reset_state: bool = eqx.field(default=False, static=True)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> LookaheadState:
-        fast_state = self.inner._init(params, model, key)
-        slow = jax.tree.map(widen, unfrozen(self.inner, fast_state, params, model))
-        return LookaheadState(fast_state, zero_count(), slow, count=zero_count())
+    flattenable: ClassVar[bool] = True
+    owns_weights: ClassVar[bool] = True
 
-    def _apply(
-        self, grads: PyTree, state: LookaheadState, params: PyTree, call: Call
-    ) -> tuple[PyTree, LookaheadState]:
-        call.need_params(self)
-        share = resolve_schedules(self, state.count).slow_step_size
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> LookaheadState:
+        return LookaheadState(inner_state, zero_count(), context.trained)
 
-        def sync(carry: tuple[PyTree, PyTree, Any]) -> tuple[PyTree, PyTree, Any]:
-            results, slow, fast_state = carry
-            met = each(
-                lambda s, w: cast_like(s + share * (widen(w) - s), s),
-                only(slow, leaves(results)),
-                call.weights_after(results, params),
-            )
-            if self.reset_state:
-                weights = eqx.combine(each(cast_like, met, params), params)
-                fast_state = restarted(self.inner, fast_state, weights, call.model)
-            results = each(cast_like, call.emit_weights(met, params), results)
-            return results, eqx.combine(met, slow), fast_state
+    def wrap(
+        self, grads: Updates, state: LookaheadState, context: WrapperContext
+    ) -> tuple[Outcome, LookaheadState]:
+        def meet(weight: Array, slow: Array) -> Array:
+            return cast_like(slow + self.slow_step_size * (weight - slow), slow)
 
-        results, fast_state = self.inner._apply(grads, state.fast_state, params, call)
-        steps = state.steps_since_sync + 1
+        def sync() -> tuple[Outcome, Params]:
+            met = each(meet, fast.weights, state.slow)
+            outcome = fast.with_weights(met, restart=self.reset_state)
+            return outcome, eqx.combine(met, state.slow)
+
+        fast, steps = context.run(grads), state.steps_since_sync + 1
         is_due = steps >= self.sync_period
-        results, slow, fast_state = maybe_do(
-            is_due, sync, (results, state.slow, fast_state)
-        )
-        return results, dataclasses.replace(
-            state,
-            fast_state=fast_state,
-            steps_since_sync=jnp.where(is_due, 0, steps),
-            slow=slow,
-            count=increment(state.count),
-        )
+        outcome, slow = context.cond(is_due, sync, lambda: (fast, state.slow))
+        steps = jnp.where(is_due, 0, steps)
+        return outcome, LookaheadState(outcome.inner_state, steps, slow)
 
-    def _evaluated(self, state: LookaheadState, params: PyTree) -> PyTree:
+    def eval_weights(self, state: LookaheadState, weights: Params) -> Params:
         return state.slow
-
-    def _parts(
-        self, state: LookaheadState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.fast_state, params)]

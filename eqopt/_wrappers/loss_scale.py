@@ -1,22 +1,23 @@
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.fields import POSITIVE, Number, Range, Size
-from .._core.norm import all_finite
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState, increment, zero_count
-from .._core.walk import Part
-from .._typing import PyTree
-from ._when import when
+from .._core.fields import POSITIVE, Number, Range
+from ..extend import (
+    AbstractState,
+    AbstractWrapper,
+    OptState,
+    Outcome,
+    Shared,
+    Size,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    increment,
+    zero_count,
+)
 
 # Higher, and dividing by the scale is multiplying by a subnormal, which may be zero.
 _MAX_SCALE = 2.0**126
@@ -32,15 +33,11 @@ class LossScaleState(AbstractState):
         total_skipped: How many steps were skipped in all.
     """
 
-    scale: Float[Array, ""]
-    good_steps: Int[Array, ""]
-    notfinite_count: Int[Array, ""]
-    total_skipped: Int[Array, ""]
-    inner_state: Any
-
-
-def unscaled(grads: PyTree, scale: Float[Array, ""]) -> PyTree:
-    return jax.tree.map(lambda grad: widen(grad) / scale, grads)
+    scale: Shared[Float[Array, ""]]
+    good_steps: Shared[Int[Array, ""]]
+    notfinite_count: Shared[Int[Array, ""]]
+    total_skipped: Shared[Int[Array, ""]]
+    inner_state: OptState
 
 
 class LossScale(AbstractWrapper[LossScaleState]):
@@ -70,11 +67,13 @@ class LossScale(AbstractWrapper[LossScaleState]):
         0.75 16384.0
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     init_scale: Annotated[Number, POSITIVE] = 2.0**15
     growth_interval: Size = eqx.field(default=2000, static=True)
     factor: Annotated[Number, Range("at least 1", 1)] = 2.0
     min_scale: Annotated[Number, POSITIVE] = 1.0
+
+    flattenable: ClassVar[bool] = True
+    guards: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         first, least = self.init_scale, self.min_scale
@@ -86,37 +85,37 @@ class LossScale(AbstractWrapper[LossScaleState]):
                 f"2**126, but got {first}."
             )
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> LossScaleState:
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> LossScaleState:
         scale = jnp.array(self.init_scale, jnp.float32)
-        inner_state = self.inner._init(params, model, key)
         return LossScaleState(
             scale, zero_count(), zero_count(), zero_count(), inner_state
         )
 
-    def _apply(
-        self, grads: PyTree, state: LossScaleState, params: PyTree, call: Call
-    ) -> tuple[PyTree, LossScaleState]:
-        finite, scale, old = all_finite(grads), state.scale, state.inner_state
-        results, inner_state = when(
-            finite,
-            lambda: self.inner._apply(unscaled(grads, scale), old, params, call),
-            old,
-            params,
-            call,
-        )
+    def wrap(
+        self, grads: Updates, state: LossScaleState, context: WrapperContext
+    ) -> tuple[Outcome, LossScaleState]:
+        scale = state.scale
+        outcome, finite = context.run_if_finite(scale=scale)
         good_steps = jnp.where(finite, state.good_steps + 1, 0)
         grows = good_steps >= self.growth_interval
         raised = jnp.where(grows, jnp.minimum(scale * self.factor, _MAX_SCALE), scale)
         lowered = jnp.maximum(scale / self.factor, self.min_scale)
-        return results, LossScaleState(
-            cast_like(jnp.where(finite, raised, lowered), scale),
+        return outcome, LossScaleState(
+            jnp.where(finite, raised, lowered),
             jnp.where(grows, 0, good_steps),
             jnp.where(finite, 0, increment(state.notfinite_count)),
             jnp.where(finite, state.total_skipped, increment(state.total_skipped)),
-            inner_state,
+            outcome.inner_state,
         )
 
-    def _parts(
-        self, state: LossScaleState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+    def loss_scale(self, state: LossScaleState) -> Float[Array, ""]:
+        return state.scale
+
+    def metrics(self, state: LossScaleState) -> dict[str, ArrayLike]:
+        return {
+            "loss_scale": state.scale,
+            "skipped": state.total_skipped,
+            "skipped_in_a_row": state.notfinite_count,
+        }

@@ -1,27 +1,27 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import as_optimizer
-from .._core.call import Call, merge
+from .._core.call import Call
 from .._core.masks import AbstractSelector, as_mask, chosen
-from .._core.optimizer import AbstractOptimizer
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.state import AbstractState
+from .._core.step import merge
 from .._core.trees import only, without
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import OptState, Params, PyTree, Updates
 
 
 class MaskedState(AbstractState):
     """The state of `Masked`, in which the other leaves are `None`."""
 
-    inner_state: Any
+    inner_state: OptState
 
 
-class Masked(AbstractWrapper[MaskedState]):
+class Masked(AbstractAround[MaskedState]):
     """Run `inner` on the chosen leaves, and pass the other gradients on unchanged.
 
     It is meant for a stage of a `Chain`. To keep leaves still, use `Freeze`.
@@ -43,12 +43,16 @@ class Masked(AbstractWrapper[MaskedState]):
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     mask: AbstractSelector = eqx.field(converter=as_mask, static=True)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> MaskedState:
+    flattenable: ClassVar[bool] = True
+    passes_gradients: ClassVar[bool] = True
+    _is_plumbing: ClassVar[bool] = True
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> MaskedState:
         part = only(params, chosen(self.mask, model))
         return MaskedState(self.inner._init(part, model, key))
 
     def _apply(
-        self, grads: PyTree, state: MaskedState, params: PyTree, call: Call
+        self, grads: Updates, state: MaskedState, params: Params, call: Call
     ) -> tuple[PyTree, MaskedState]:
         paths = chosen(self.mask, call.model)
         results, inner_state = self.inner._apply(
@@ -58,7 +62,7 @@ class Masked(AbstractWrapper[MaskedState]):
         return merge(results, passed), MaskedState(inner_state)
 
     def _parts(
-        self, state: MaskedState, params: PyTree, model: PyTree
+        self, state: MaskedState, params: Params, model: PyTree
     ) -> Sequence[Part]:
         part = only(params, chosen(self.mask, model))
         return [Part(self.inner, state.inner_state, part)]

@@ -1,25 +1,51 @@
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .._bases.wrapper import AbstractWrapper
-from .._core.arrays import cast_like, widen, working_dtype, zeros_like
-from .._core.bridge import as_optimizer
-from .._core.call import Call
 from .._core.fields import POSITIVE, Schedule
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState, increment, zero_count
-from .._core.trees import dotted, each, is_none
-from .._core.walk import Part
+from .._core.scalars import scalar
+from .._core.state import Accumulator, Declaration, Role, upgraded
+from .._core.trees import dotted, is_none
 from .._precision.codec import Stored, is_compressed, load, store
 from .._precision.rounding import fold
 from .._typing import KeyPath, PyTree
-from ._when import as_predicate, when
+from ..extend import (
+    AbstractState,
+    AbstractWrapper,
+    Inner,
+    OptState,
+    Outcome,
+    Shared,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    cast_like,
+    each,
+    increment,
+    within,
+    zero_count,
+    zeros_like,
+)
+from ._predicate import as_predicate
+
+
+def _no_value(state: "MultiStepsState") -> Array:
+    return scalar(0, eqx.filter(state.acc_grads, eqx.is_inexact_array))
+
+
+def _no_count(state: "MultiStepsState") -> Array:
+    return jnp.zeros_like(state.mini_step)
+
+
+# What format version 1 lacks, and Optax's state too.
+_Value: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_value)]
+_Count: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_count)]
 
 
 class MultiStepsState(AbstractState):
@@ -31,19 +57,29 @@ class MultiStepsState(AbstractState):
         acc_grads: Their mean or sum. While `mini_step` is 0 it is the last window's,
             since zeroing it would cost a pass over memory.
         skip_state: What `should_skip_update_fn` returned last.
+        acc_value: The mean or sum of the window's losses.
+        num_values: How many of its calls gave one.
+        skipped: How many gradients were rejected in all.
+        skipped_in_a_row: How many of the latest were.
     """
 
-    mini_step: Int[Array, ""]
-    gradient_step: Int[Array, ""]
-    inner_opt_state: Any
-    acc_grads: PyTree
-    skip_state: PyTree = ()
+    mini_step: Shared[Int[Array, ""]]
+    gradient_step: Shared[Int[Array, ""]]
+    inner_opt_state: Inner
+    acc_grads: Accumulator
+    skip_state: Shared[PyTree] = ()
+    _: KW_ONLY
+    acc_value: _Value = None
+    num_values: _Count = None
+    skipped: _Count = None
+    skipped_in_a_row: _Count = None
 
 
 class MultiSteps(AbstractWrapper[MultiStepsState]):
     """Accumulate gradients, and run `inner` once on every `k` of them.
 
-    Within one window the same leaves must have gradients.
+    The loss, `value`, is accumulated as they are. A gradient of `None` counts as zero,
+    and a leaf that has no other in a whole window stays still.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -63,89 +99,137 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         -2.0 True
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     every_k_schedule: Annotated[int | Int[ArrayLike, ""] | Schedule, POSITIVE]
     use_grad_mean: bool = eqx.field(default=True, static=True)
     should_skip_update_fn: Callable[..., tuple[ArrayLike, PyTree]] | None = None
+
+    flattenable: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        for stage in within(self.inner) if self._pools else ():
+            if stage.evaluates_loss:
+                name = type(stage).__name__
+                raise ValueError(
+                    f"{name} evaluates the loss, but inside MultiSteps it would get "
+                    "only the last batch of a window. Leave MultiSteps out, and split "
+                    "the batch with `make_step(..., microbatches=k)`."
+                )
+
+    @property
+    def guards(self) -> bool:
+        return self.should_skip_update_fn is not None
+
+    @property
+    def _pools(self) -> bool:
+        return not isinstance(self.every_k_schedule, int) or self.every_k_schedule > 1
 
     def has_updated(self, state: MultiStepsState) -> Bool[Array, ""]:
         """Whether a window has just ended, so that `inner` ran."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
     ) -> MultiStepsState:
-        acc_grads, skip_state = jax.tree.map(zeros_like, params), ()
+        acc_grads, skip_state = jax.tree.map(zeros_like, context.weights), ()
         if self.should_skip_update_fn is not None:
             _, shapes = eqx.filter_eval_shape(
-                self.should_skip_update_fn, acc_grads, zero_count(), params
+                self.should_skip_update_fn, acc_grads, zero_count(), context.weights
             )
             skip_state = jax.tree.map(jnp.zeros_like, shapes)
-        inner_state = self.inner._init(params, model, key)
-        return MultiStepsState(
-            zero_count(), zero_count(), inner_state, acc_grads, skip_state
+        return upgraded(
+            MultiStepsState(
+                zero_count(), zero_count(), inner_state, acc_grads, skip_state
+            )
         )
 
-    def _apply(
-        self, grads: PyTree, state: MultiStepsState, params: PyTree, call: Call
-    ) -> tuple[PyTree, MultiStepsState]:
+    def wrap(
+        self, grads: Updates, state: MultiStepsState, context: WrapperContext
+    ) -> tuple[Outcome, MultiStepsState]:
         if self.should_skip_update_fn is None:
-            return self._accumulate(grads, state, params, call)
-        should_skip, log = self.should_skip_update_fn(
-            grads, state.gradient_step, params if call.has_params else None
+            return self._accumulate(grads, state, context)
+        skips, log = self.should_skip_update_fn(
+            grads, state.gradient_step, context.weights if context.has_weights else None
         )
-        log = jax.tree.map(cast_like, log, state.skip_state)
-        state = dataclasses.replace(state, skip_state=log)
-        return when(
-            jnp.logical_not(as_predicate(should_skip, "should_skip_update_fn")),
-            lambda: self._accumulate(grads, state, params, call),
+        skips = jnp.asarray(as_predicate(skips, "should_skip_update_fn"), bool)
+        state = dataclasses.replace(
             state,
-            params,
-            call,
+            inner_opt_state=None,
+            skip_state=jax.tree.map(cast_like, log, state.skip_state),
+            skipped=jnp.where(skips, increment(state.skipped), state.skipped),
+            skipped_in_a_row=jnp.where(skips, increment(state.skipped_in_a_row), 0),
         )
+        return context.cond(
+            ~skips,
+            lambda: self._accumulate(grads, state, context),
+            lambda: (context.skip(), state),
+        )
+
+    def metrics(self, state: MultiStepsState) -> dict[str, ArrayLike]:
+        found: dict[str, ArrayLike] = {"steps": state.gradient_step}
+        if self.should_skip_update_fn is not None:
+            found |= dict(
+                skipped=state.skipped, skipped_in_a_row=state.skipped_in_a_row
+            )
+        if isinstance(state.skip_state, dict) and "num_not_finite" in state.skip_state:
+            found["num_not_finite"] = state.skip_state["num_not_finite"]
+        return found
+
+    def _added(self, acc: Array, x: Array, n: Array) -> Array:
+        """The mean or sum `acc` of `n` things, with `x` among them."""
+        share = (1 / (n + 1).astype(acc.real.dtype)).astype(acc.dtype)
+        x = x.astype(acc.dtype)
+        new = acc + (x - acc) * share if self.use_grad_mean else acc + x
+        # Selecting, not scaling by zero, so that a NaN does not outlive its window.
+        return cast_like(jnp.where(n == 0, x, new), acc)
 
     def _accumulate(
-        self, grads: PyTree, state: MultiStepsState, params: PyTree, call: Call
-    ) -> tuple[PyTree, MultiStepsState]:
-        n, k = state.mini_step, self.every_k_schedule
+        self, grads: Updates, state: MultiStepsState, context: WrapperContext
+    ) -> tuple[Outcome, MultiStepsState]:
+        n, k, objective = state.mini_step, self.every_k_schedule, context.objective
         k = k(state.gradient_step) if callable(k) else k
 
         def add(
-            path: KeyPath, grad: Array | None, old: Stored, weight: Array
-        ) -> Stored:
-            if grad is None:
-                return old
-            grad, acc = widen(grad), load(old, working_dtype(weight))
-            share = 1 / (n + 1).astype(acc.real.dtype)
-            new = acc + (grad - acc) * share if self.use_grad_mean else acc + grad
-            # Selecting, not scaling by zero, so that a NaN does not outlive its window.
-            new = cast_like(jnp.where(n == 0, grad, new), acc)
+            path: KeyPath, grad: Array | None, old: Stored, trains: bool, dtype: Any
+        ) -> Stored | None:
+            if grad is None and not trains:
+                return None
+            acc = load(old, dtype)
+            new = self._added(acc, jnp.zeros_like(acc) if grad is None else grad, n)
             if not is_compressed(old):
                 return new
             return store(new, old, fold(state.gradient_step, n, dotted(path)))
 
-        acc_grads = jax.tree.map_with_path(
-            add, grads, state.acc_grads, params, is_leaf=is_none
-        )
+        olds = state.acc_grads, context.trains, context.dtypes
+        added = jax.tree.map_with_path(add, grads, *olds, is_leaf=is_none)
+        value, values = state.acc_value, jnp.where(n == 0, 0, state.num_values)
+        if objective.has("value"):
+            value, values = self._added(value, objective.value, values), values + 1
 
-        def take() -> tuple[PyTree, Any]:
+        def take() -> tuple[Outcome, None]:
             # Loaded in the branch, or a compressed window would be copied as float32.
             window = each(
-                lambda _, acc, w: load(acc, working_dtype(w)), grads, acc_grads, params
+                lambda dtype, x: x if x is None else load(x, dtype),
+                context.dtypes,
+                added,
             )
-            return self.inner._apply(window, state.inner_opt_state, params, call)
+            pooled = objective.pooled(value if objective.has("value") else None, window)
+            # A leaf without a gradient now may have had one earlier in the window.
+            had_one = each(
+                lambda x, g: (x != 0).any() if g is None else None, window, grads
+            )
+            outcome = context.run(
+                window, objective=pooled if self._pools else objective, where=had_one
+            )
+            return outcome, None
 
         is_last = n + 1 >= k
-        results, inner_state = when(is_last, take, state.inner_opt_state, params, call)
-        return results, MultiStepsState(
-            jnp.where(is_last, 0, n + 1),
-            jnp.where(is_last, increment(state.gradient_step), state.gradient_step),
-            inner_state,
-            acc_grads,
-            state.skip_state,
+        outcome, _ = context.cond(is_last, take, lambda: (context.skip(), None))
+        ended = jnp.where(is_last, increment(state.gradient_step), state.gradient_step)
+        return outcome, dataclasses.replace(
+            state,
+            mini_step=jnp.where(is_last, 0, n + 1),
+            gradient_step=ended,
+            acc_grads=eqx.combine(added, state.acc_grads),
+            acc_value=value,
+            num_values=values,
         )
-
-    def _parts(
-        self, state: MultiStepsState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_opt_state, params)]

@@ -1,32 +1,37 @@
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._bases.wrapper import check_single_stream
-from .._combinators.chain import Chain
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Want, split_key, written
-from .._core.fields import Size
-from .._core.objective import objective
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState, zero_count
-from .._core.trees import each, leaves, only
-from .._core.walk import Part
-from .._transforms.normalize import Normalize
-from .._transforms.scale import ScaleByLearningRate
-from .._typing import PyTree
-from ..control import maybe_static_cond
-from ._evaluated import AbstractEvaluated, restarted, unfrozen
+import eqopt
+
+from ..extend import (
+    AbstractAnchoredState,
+    AbstractOptimizer,
+    AbstractWrapper,
+    Copy,
+    Inner,
+    OptState,
+    Outcome,
+    Params,
+    Shared,
+    Size,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    as_optimizer,
+    cast_like,
+    each,
+    state_of,
+    widen,
+    zero_count,
+)
 
 
-class SAMState(AbstractState):
+class SAMState(AbstractAnchoredState):
     """The state of `SAM`.
 
     Attributes:
@@ -36,13 +41,13 @@ class SAMState(AbstractState):
         cache: The weights before the last ascent began. `None` in opaque mode.
     """
 
-    steps_since_sync: Int[Array, ""]
-    opt_state: Any
-    adv_state: Any
-    cache: PyTree
+    steps_since_sync: Shared[Int[Array, ""]]
+    opt_state: Inner
+    adv_state: Annotated[OptState, state_of("adv_optimizer", "ascent")]
+    cache: Copy
 
 
-class SAM(AbstractEvaluated[SAMState]):
+class SAM(AbstractWrapper[SAMState]):
     r"""Sharpness-aware minimization: step with the gradient from a worse point nearby.
 
     $$w \leftarrow \text{inner}\left(w, \nabla f\left(w + \rho \frac{g}{\|g\|}\right)
@@ -51,10 +56,11 @@ class SAM(AbstractEvaluated[SAMState]):
     By default each call takes one gradient, so any loop works. The model climbs for
     `sync_period - 1` calls, and on the next `inner` steps from where it started, which
     is what `eval_params` gives meanwhile. The same leaves must have gradients on all
-    these calls.
+    these calls. An average, such as `EMA`, goes inside.
 
     In opaque mode one call does it all, on one batch as in the paper. It then needs the
-    extra argument `value_fn`, which `make_step` passes, or `grad_fn(model, i)`.
+    extra argument `value_fn`, which `make_step` passes, or `grad_fn(model, i)`. The
+    gradients that it takes meet any loss scale, guard or clipping outside it.
 
     From Foret et al., *Sharpness-Aware Minimization for Efficiently Improving
     Generalization*, arXiv 2010.01412.
@@ -76,112 +82,94 @@ class SAM(AbstractEvaluated[SAMState]):
         0.0
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     adv_optimizer: AbstractOptimizer[Any] = eqx.field(
-        default=Chain(Normalize(), ScaleByLearningRate(0.05)), converter=as_optimizer
+        converter=as_optimizer,
+        default=eqopt.Chain(eqopt.Normalize(), eqopt.ScaleByLearningRate(0.05)),
     )
     sync_period: Size = eqx.field(default=2, static=True)
     reset_state: bool = eqx.field(default=True, static=True)
     opaque_mode: bool = eqx.field(default=False, static=True)
     batch_axis_name: str | None = eqx.field(default=None, static=True)
 
-    _averages: ClassVar[bool] = False
+    flattenable: ClassVar[bool] = True
+    owns_weights: ClassVar[bool] = True
 
-    def __check_init__(self) -> None:
-        check_single_stream(self, self.adv_optimizer)
+    @property
+    def takes_detours(self) -> bool:
+        return not self.opaque_mode
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> SAMState:
-        inner_key, adv_key = split_key(key, 2)
-        opt_state = self.inner._init(params, model, inner_key)
-        free = unfrozen(self.inner, opt_state, params, model)
-        adv_state = self.adv_optimizer._init(free, model, adv_key)
-        cache = None if self.opaque_mode else jax.tree.map(widen, free)
-        return SAMState(zero_count(), opt_state, adv_state, cache)
+    @property
+    def evaluates_loss(self) -> bool:
+        return self.opaque_mode
 
-    def _apply(
-        self, grads: PyTree, state: SAMState, params: PyTree, call: Call
-    ) -> tuple[PyTree, SAMState]:
-        call.need_params(self)
-        free = unfrozen(self.inner, state.opt_state, params, call.model)
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> SAMState:
+        adv_state = context.init(self.adv_optimizer, context.trained)
+        cache = None if self.opaque_mode else context.trained
+        return SAMState(zero_count(), inner_state, adv_state, cache)
+
+    def wrap(
+        self, grads: Updates, state: SAMState, context: WrapperContext
+    ) -> tuple[Outcome, SAMState]:
+        free = eqx.filter(context.weights, context.trains)
         mode = self._opaque if self.opaque_mode else self._transparent
-        return mode(grads, state, params, free, call)
+        return mode(grads, state, free, context)
+
+    def eval_weights(self, state: SAMState, weights: Params) -> Params | None:
+        if self.opaque_mode:
+            return None
+        is_away = state.steps_since_sync > 0
+        return each(lambda c, w: jnp.where(is_away, c, w), state.cache, weights)
 
     def _climbed(
-        self, grads: PyTree, adv_state: Any, free: PyTree, call: Call
-    ) -> tuple[PyTree, Any]:
+        self, grads: Updates, adv_state: OptState, free: Params, context: WrapperContext
+    ) -> tuple[Params, OptState]:
         """The weights after an ascent step, with holes where they have no gradient."""
-        grads = only(grads, leaves(free))
-        updates, adv_state = self.adv_optimizer._apply(
-            grads, adv_state, free, call.wanting(Want.UPDATES)
-        )
-        climbed = each(lambda u, w: written(-u, w), updates, free)
-        return eqx.combine(climbed, only(free, leaves(grads))), adv_state
+        grads = each(lambda _, grad: grad, free, grads)
+        updates, adv_state = context.update(self.adv_optimizer, grads, adv_state, free)
+        climbed = each(lambda u, w: cast_like(w - widen(u), w), updates, free)
+        return eqx.combine(climbed, each(lambda _, w: w, grads, free)), adv_state
 
-    def _rested(self, adv_state: Any, free: PyTree, call: Call) -> Any:
+    def _rested(
+        self, adv_state: OptState, free: Params, context: WrapperContext
+    ) -> OptState:
         if not self.reset_state:
             return adv_state
-        return restarted(self.adv_optimizer, adv_state, free, call.model)
+        return context.restarted(self.adv_optimizer, adv_state, free)
 
     def _transparent(
-        self, grads: PyTree, state: SAMState, params: PyTree, free: PyTree, call: Call
-    ) -> tuple[PyTree, SAMState]:
-        n, here = state.steps_since_sync, only(free, leaves(grads))
+        self, grads: Updates, state: SAMState, free: Params, context: WrapperContext
+    ) -> tuple[Outcome, SAMState]:
+        n, here = state.steps_since_sync, each(lambda _, w: w, grads, free)
 
-        def climb(_: None) -> tuple[PyTree, SAMState]:
-            weights, adv_state = self._climbed(grads, state.adv_state, free, call)
-            cache = each(
-                lambda w, c: cast_like(jnp.where(n == 0, w, c), c), here, state.cache
+        def climb() -> tuple[Outcome, SAMState]:
+            weights, adv_state = self._climbed(grads, state.adv_state, free, context)
+            cache = each(lambda w, c: jnp.where(n == 0, w, c), here, state.cache)
+            new = SAMState(n + 1, None, adv_state, eqx.combine(cache, state.cache))
+            return context.skip().with_weights(weights), new
+
+        def descend() -> tuple[Outcome, SAMState]:
+            start = each(lambda _, c: c, here, state.cache)
+            outcome = context.run(
+                grads, weights=start if self.sync_period > 1 else here
             )
-            cache = eqx.combine(cache, state.cache)
-            new = SAMState(n + 1, state.opt_state, adv_state, cache)
-            return call.emit_weights(weights, params), new
+            adv_state = self._rested(state.adv_state, free, context)
+            return outcome, SAMState(jnp.zeros_like(n), None, adv_state, state.cache)
 
-        def descend(_: None) -> tuple[PyTree, SAMState]:
-            start = each(lambda w, c: cast_like(c, w), here, state.cache)
-            start = eqx.combine(start, params) if self.sync_period > 1 else params
-            weights, opt_state = self.inner._apply(
-                grads, state.opt_state, start, call.wanting(Want.WEIGHTS)
-            )
-            weights = only(eqx.combine(weights, start), leaves(here))
-            adv_state = self._rested(state.adv_state, free, call)
-            new = SAMState(jnp.zeros_like(n), opt_state, adv_state, state.cache)
-            return call.emit_weights(weights, params), new
-
-        return maybe_static_cond(n + 1 >= self.sync_period, descend, climb, None)
-
-    def _gradient_fn(self, free: PyTree, call: Call) -> Callable[[PyTree, int], PyTree]:
-        if call.extra.get("grad_fn") is not None:
-            return call.extra_for(free)["grad_fn"]
-        gradient = jax.grad(objective(call, self, free))
-        return lambda weights, _: jax.tree.map(jnp.conj, gradient(weights))
+        return context.cond(n + 1 >= self.sync_period, descend, climb)
 
     def _opaque(
-        self, grads: PyTree, state: SAMState, params: PyTree, free: PyTree, call: Call
-    ) -> tuple[PyTree, SAMState]:
-        gradient_fn = self._gradient_fn(free, call)
-        weights, adv_state = free, state.adv_state
+        self, grads: Updates, state: SAMState, free: Params, context: WrapperContext
+    ) -> tuple[Outcome, SAMState]:
+        objective, weights, adv_state = context.objective, free, state.adv_state
         for i in range(self.sync_period - 1):
-            climbed, adv_state = self._climbed(grads, adv_state, weights, call)
+            climbed, adv_state = self._climbed(grads, adv_state, weights, context)
             weights = eqx.combine(climbed, free)
-            there = only(gradient_fn(weights, i), leaves(climbed))
+            there = objective.gradient(climbed, i)
             if self.batch_axis_name is not None:
                 there = lax.pmean(there, self.batch_axis_name)
             grads = eqx.combine(there, grads)
-        results, opt_state = self.inner._apply(grads, state.opt_state, params, call)
-        adv_state = self._rested(adv_state, free, call)
-        return results, dataclasses.replace(
-            state, opt_state=opt_state, adv_state=adv_state
-        )
-
-    def _evaluated(self, state: SAMState, params: PyTree) -> PyTree:
-        if self.opaque_mode:
-            return jax.tree.map(lambda _: None, params)
-        is_away = state.steps_since_sync > 0
-        return each(lambda c, w: jnp.where(is_away, c, w), state.cache, params)
-
-    def _parts(self, state: SAMState, params: PyTree, model: PyTree) -> Sequence[Part]:
-        free = unfrozen(self.inner, state.opt_state, params, model)
-        return [
-            Part(self.adv_optimizer, state.adv_state, free, "ascent"),
-            Part(self.inner, state.opt_state, params),
-        ]
+        adv_state = self._rested(adv_state, free, context)
+        outcome = context.run(grads, objective=objective)
+        return outcome, dataclasses.replace(state, adv_state=adv_state)

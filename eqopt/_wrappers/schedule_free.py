@@ -1,28 +1,34 @@
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Step
-from .._core.fields import NonNegative, Positive, resolve_schedules
-from .._core.numerics import divide
-from .._core.optimizer import AbstractOptimizer
 from .._core.scalars import scalar
-from .._core.state import SUMMARY, AbstractCountedState, increment, zero_count
-from .._core.trees import each, unzip
-from .._core.walk import Part
-from .._typing import PyTree
-from ._evaluated import AbstractEvaluated, unfrozen
-from ._steps import AbstractStepWrapper
+from .._core.trees import unzip
+from ..extend import (
+    AbstractAnchoredState,
+    AbstractCountedState,
+    AbstractWrapper,
+    Copy,
+    Inner,
+    NonNegative,
+    OptState,
+    Outcome,
+    Params,
+    Positive,
+    Shared,
+    Step,
+    Summary,
+    Updates,
+    WrapperContext,
+    WrapperInitContext,
+    cast_like,
+    divide,
+    each,
+)
 
 
-class ScheduleFreeState(AbstractCountedState):
+class ScheduleFreeState(AbstractCountedState, AbstractAnchoredState):
     """The state of `ScheduleFree`.
 
     Attributes:
@@ -32,16 +38,14 @@ class ScheduleFreeState(AbstractCountedState):
         z: The iterate that takes the steps.
     """
 
-    b1: Float[Array, ""]
-    weight_sum: PyTree = eqx.field(metadata=SUMMARY)
-    max_lr: PyTree = eqx.field(metadata=SUMMARY)
-    base_optimizer_state: Any
-    z: PyTree
+    b1: Shared[Float[Array, ""]]
+    weight_sum: Summary
+    max_lr: Summary
+    base_optimizer_state: Inner
+    z: Copy
 
 
-class ScheduleFree(
-    AbstractStepWrapper[ScheduleFreeState], AbstractEvaluated[ScheduleFreeState]
-):
+class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
     r"""Average the iterates in place of decaying the learning rate.
 
     The model holds $y$, where gradients are taken, and `eval_params` gives $x$. With
@@ -68,9 +72,12 @@ class ScheduleFree(
         -1.75 -1.5
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     b1: Positive = 0.9
     weight_lr_power: NonNegative = 2.0
+
+    flattenable: ClassVar[bool] = True
+    needs_step: ClassVar[bool] = True
+    owns_weights: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if isinstance(self.b1, int | float) and self.b1 > 1:
@@ -78,53 +85,35 @@ class ScheduleFree(
                 f"ScheduleFree: `b1` must be in (0, 1], but got {self.b1}."
             )
 
-    def _init(
-        self, params: PyTree, model: PyTree, key: Array | None
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
     ) -> ScheduleFreeState:
-        inner_state = self.inner._init(params, model, key)
-        z = jax.tree.map(widen, unfrozen(self.inner, inner_state, params, model))
-        b1 = scalar(resolve_schedules(self, zero_count()).b1, z)
+        z = context.trained
         weight_sum, max_lr = (each(lambda w: scalar(0, w), z) for _ in range(2))
-        return ScheduleFreeState(
-            b1, weight_sum, max_lr, inner_state, z, count=zero_count()
-        )
+        return ScheduleFreeState(scalar(self.b1, z), weight_sum, max_lr, inner_state, z)
 
-    def _apply(
-        self, grads: PyTree, state: ScheduleFreeState, params: PyTree, call: Call
-    ) -> tuple[PyTree, ScheduleFreeState]:
-        call.need_params(self)
-        rule = resolve_schedules(self, state.count)
-        steps, inner_state = self._steps(
-            grads, state.base_optimizer_state, params, call
-        )
-
+    def wrap(
+        self, grads: Updates, state: ScheduleFreeState, context: WrapperContext
+    ) -> tuple[Outcome, ScheduleFreeState]:
         def advance(y: Array, step: Step, z: Array, total: Array, top: Array) -> Any:
             top = cast_like(jnp.maximum(top, jnp.max(step.learning_rate)), top)
-            weight = cast_like(top**rule.weight_lr_power, total)
+            weight = cast_like(top**self.weight_lr_power, total)
             kept = 1 - divide(weight, total + weight)
-            pull = cast_like(1 - kept * (rule.b1 / state.b1), total)
+            pull = cast_like(1 - kept * (self.b1 / state.b1), z)
             d = cast_like(step.update(y), z)
-            update = pull * (z - widen(y)) + cast_like(1 - rule.b1 * kept, total) * d
-            return update, cast_like(z + d, z), total + weight, top
+            update = pull * (z - y) + cast_like(1 - self.b1 * kept, z) * d
+            return update, z + d, total + weight, top
 
-        stepped = each(lambda w, step: None if step is None else w, params, steps)
+        weights, outcome = context.weights, context.run(grads)
+        stepped = each(lambda w, step: step and w, weights, outcome.steps)
         old = state.z, state.weight_sum, state.max_lr
-        updates, *new = unzip(each(advance, stepped, steps, *old), stepped, 4)
-        z, weight_sum, max_lr = eqx.combine(tuple(new), old)
-        return call.emit(updates, params), dataclasses.replace(
-            state,
-            b1=scalar(rule.b1, state.b1),
-            weight_sum=weight_sum,
-            max_lr=max_lr,
-            base_optimizer_state=inner_state,
-            z=z,
-            count=increment(state.count),
+        new = each(advance, stepped, outcome.steps, *old)
+        updates, z, weight_sum, max_lr = unzip(new, stepped, 4)
+        return outcome.with_steps(updates), ScheduleFreeState(
+            scalar(self.b1, state.b1), weight_sum, max_lr, outcome.inner_state, z
         )
 
-    def _evaluated(self, state: ScheduleFreeState, params: PyTree) -> PyTree:
-        return each(lambda z, y: z + (widen(y) - z) / state.b1, state.z, params)
-
-    def _parts(
-        self, state: ScheduleFreeState, params: PyTree, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.base_optimizer_state, params)]
+    def eval_weights(self, state: ScheduleFreeState, weights: Params) -> Params:
+        return each(
+            lambda z, y: z + (y - z) / state.b1.astype(z.dtype), state.z, weights
+        )

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -7,18 +7,17 @@ import jax.core
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .._bases.wrapper import AbstractWrapper
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call, Want, no_direction
-from .._core.optimizer import AbstractOptimizer
+from .._core.call import Call
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.trees import each
-from .._core.walk import Part
-from .._typing import PyTree
+from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
 
 
-class ShardState(AbstractWrapper[State]):
+class ShardState(AbstractAround[State]):
     """Split the state over a mesh axis while the weights stay replicated (ZeRO-1).
 
     Each device steps its slice of each leaf, and the new weights are gathered. A leaf
@@ -39,8 +38,6 @@ class ShardState(AbstractWrapper[State]):
 
     inner: AbstractOptimizer[Any]
     axis_name: str = eqx.field(static=True)
-
-    flattenable: ClassVar[bool] = False
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, axis_name: str):
         self.inner = as_optimizer(inner)
@@ -73,21 +70,19 @@ class ShardState(AbstractWrapper[State]):
             return jax.sharding.reshard(x, target)
         return jax.lax.with_sharding_constraint(x, target)
 
-    def _split(self, tree: PyTree, params: PyTree) -> PyTree:
+    def _split(self, tree: PyTree, params: Params) -> PyTree:
         return each(lambda x, weight: self._move(x, weight, True), tree, params)
 
-    def _init(self, params: PyTree, model: PyTree, key: Array | None) -> State:
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         return self.inner._init(self._split(params, params), model, key)
 
     def _apply(
-        self, grads: PyTree, state: State, params: PyTree, call: Call
+        self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        if call.want is Want.STEPS:
-            raise no_direction()
         results, state = self.inner._apply(
             self._split(grads, params), state, self._split(params, params), call
         )
         return each(lambda x, w: self._move(x, w, False), results, params), state
 
-    def _parts(self, state: State, params: PyTree, model: PyTree) -> Sequence[Part]:
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
         return [Part(self.inner, state, params)]

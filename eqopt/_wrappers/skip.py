@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
-from .._core.norm import all_finite, norm
-from .._core.state import zero_count
+from .._core.norm import all_finite
 from .._core.trees import trainable
-from .._typing import PyTree, checked
+from .._typing import PyTree, checked, promoting
+from ..extend import Params, Updates, norm, zero_count
 
 
 @runtime_checkable
@@ -18,13 +18,14 @@ class ShouldSkipUpdateFunction(Protocol):
     """Returns whether to skip `updates`, and a tree of arrays to keep for logging."""
 
     def __call__(
-        self, updates: PyTree, gradient_step: Array, params: PyTree, /
+        self, updates: Updates, gradient_step: Array, params: Params, /
     ) -> tuple[ArrayLike, PyTree]: ...
 
 
 @checked
+@promoting
 def skip_not_finite(
-    updates: PyTree, gradient_step: ArrayLike | None, params: PyTree
+    updates: Updates, gradient_step: ArrayLike | None, params: Params
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
     """Skip a gradient that holds inf or NaN. It logs how many elements do.
 
@@ -46,10 +47,11 @@ def skip_not_finite(
 
 
 @checked
+@promoting
 def skip_large_updates(
-    updates: PyTree,
+    updates: Updates,
     gradient_step: ArrayLike | None,
-    params: PyTree,
+    params: Params,
     max_squared_norm: ArrayLike,
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
     """Skip a gradient unless its squared norm, which it logs, is under a limit.
@@ -62,5 +64,6 @@ def skip_large_updates(
     size = norm(updates)
     should_skip = ~(size**2 < max_squared_norm)
     # Only a gradient that is not finite itself logs a norm that is not.
-    logged = jnp.minimum(size**2, jnp.finfo(size.dtype).max) + 0 * size
+    logged = jnp.minimum(size**2, jnp.finfo(size.dtype).max)
+    logged = jnp.where(jnp.isfinite(size), logged, size)
     return should_skip, {"should_skip": should_skip, "norm_squared": logged}

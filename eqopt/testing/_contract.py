@@ -1,4 +1,4 @@
-"""The nine points of the contract, a function each."""
+"""The contract, a function for each point. Those about composition are apart."""
 
 import contextlib
 import dataclasses
@@ -17,34 +17,32 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.optimizer import AbstractOptimizer, within
-from .._core.state import AbstractState
+from .._core.node import within
+from .._core.optimizer import AbstractOptimizer
+from .._core.slots import states_in
+from .._core.state import AbstractState, Role, fields_of
 from .._core.trees import dotted, leaves, quoted, trainable, without
 from .._tools.checkpoint import load, save
-from .._typing import PyTree, checked
+from .._typing import PyTree, checked, promoting
 from ..tree import l2_norm, tree_map_params
 from ._expect import (
+    Refusals,
     expect,
     expect_alike,
     expect_close,
     expect_error,
     expect_finite,
     is_same,
-    unless_refused,
     values,
 )
-from ._problem import Loss, advance, batch, error, inputs, randomized, train
+from ._laws import nothing_lost, one_batch, true_model
+from ._problem import Loss, advance, batch, cast, error, inputs, randomized, train
 
 Optimizer = AbstractOptimizer[Any]
 STEPS = range(4)
 LATER = range(4, 36)
 # Square, since the eigenvectors of a rank-deficient factor differ between runs.
 DEFAULT = {"matrix": np.zeros((4, 4)), "vector": np.zeros(4)}
-
-
-def _cast(model: PyTree, dtype: Any) -> PyTree:
-    cast = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), trainable(model))
-    return randomized(eqx.combine(cast, model))
 
 
 def _stack(*trees: PyTree) -> PyTree:
@@ -87,7 +85,7 @@ def _step_is_update(opt: Optimizer, model: PyTree, grad_dtype: Any = None) -> No
         model, state = new, new_state
 
 
-def _transformations(opt: Optimizer, model: PyTree) -> None:
+def _transformations(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """`step` equals `update` then apply, under every JAX transformation"""
     _step_is_update(opt, model)
     models = [model, randomized(model, 1)]
@@ -104,7 +102,7 @@ def _transformations(opt: Optimizer, model: PyTree) -> None:
     )
 
 
-def _trees(opt: Optimizer, model: PyTree) -> None:
+def _trees(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """any pytree works"""
     odd = {
         "layer": eqx.nn.Linear(3, 2, key=jax.random.key(0)),
@@ -116,8 +114,13 @@ def _trees(opt: Optimizer, model: PyTree) -> None:
         "holes": [None, {}],
     }
     is_default = jax.tree.structure(model) == jax.tree.structure(DEFAULT)
-    for tree in [odd, np.zeros(3, np.float32), {}] if is_default else []:
-        with unless_refused(opt):
+    trees = {
+        "odd leaves": odd,
+        "a bare array": np.zeros(3, np.float32),
+        "no leaves": {},
+    }
+    for what, tree in trees.items() if is_default else ():
+        with refusals.allowing(what):
             tree = randomized(tree)
             new, state = train(opt, tree, STEPS)
             expect_finite((new, state), "the result")
@@ -125,30 +128,33 @@ def _trees(opt: Optimizer, model: PyTree) -> None:
             rest = (without(x, leaves(trainable(tree))) for x in (new, tree))
             expect(is_same(*rest), "a leaf that is not trainable changes")
 
-    with unless_refused(opt):
+    with refusals.allowing("a gradient of None"):
         (new, state), path = (
             train(opt, model, STEPS),
             next(iter(values(trainable(model)))),
         )
-        before = values(new)[path]
+        moves = 0
         for seed in STEPS:
+            before = values(new)[path]
             given = inputs(batch(new, seed), new)
             grads, extra = given.with_grads(without(given.grads, {path}))
             new, state = opt.step(grads, new, state, **extra)
-        is_still = np.array_equal(values(new)[path], before)
-        expect(is_still, f"{quoted(path)} moves although its gradient is None")
+            moves += not np.array_equal(values(new)[path], before)
+        # An accumulator that is not empty may still have one step to give.
+        pools = any(fields_of(x, Role.ACCUMULATOR) for x in states_in(state).values())
+        expect(moves <= pools, f"{quoted(path)} moves although its gradient is None")
 
 
-def _dtypes(opt: Optimizer, model: PyTree) -> None:
+def _dtypes(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """every floating-point dtype works"""
     for dtype, grad_dtype in (jnp.float16, None), (jnp.bfloat16, jnp.float32):
-        with unless_refused(opt):
-            _step_is_update(opt, _cast(model, dtype), grad_dtype)
+        with refusals.allowing(dtype.dtype.name):
+            _step_is_update(opt, cast(model, dtype), grad_dtype)
     learns = error(train(opt, model, LATER)[0]) < error(model)
     for dtype in jnp.bfloat16, jnp.complex64, jnp.float64:
         wide = jax.enable_x64() if dtype is jnp.float64 else contextlib.nullcontext()
-        with wide, unless_refused(opt):
-            start = _cast(model, dtype)
+        with wide, refusals.allowing(dtype.dtype.name):
+            start = cast(model, dtype)
             new, state = train(opt, start, LATER)
             expect_finite((new, state), f"the result in {dtype.dtype}")
             expect_alike((new, state), (start, opt.init(start)), "the result")
@@ -157,7 +163,7 @@ def _dtypes(opt: Optimizer, model: PyTree) -> None:
                 expect(error(new) < error(start), f"the loss rises in {dtype.dtype}")
 
 
-def _buffers(opt: Optimizer, model: PyTree) -> None:
+def _buffers(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """the state is stable, can be donated, and one compilation serves all steps"""
     traces = []
 
@@ -181,7 +187,7 @@ def _buffers(opt: Optimizer, model: PyTree) -> None:
     expect_close(model, expected, "bare steps and donated ones differ")
 
 
-def _extremes(opt: Optimizer, model: PyTree) -> None:
+def _extremes(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """zero, tiny and huge gradients leave everything finite and still learning"""
     plain, _ = train(opt, model, LATER)
     huge = inputs(batch(model, 0), model).grads
@@ -203,7 +209,7 @@ def _extremes(opt: Optimizer, model: PyTree) -> None:
                 expect(learns, f"{what}, the loss no longer falls")
 
 
-def _hypergradients(opt: Optimizer, model: PyTree) -> None:
+def _hypergradients(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """gradients with respect to hyperparameters are finite"""
     numbers, rest = eqx.partition(
         opt, lambda x: isinstance(x, float) or eqx.is_inexact_array(x)
@@ -216,11 +222,11 @@ def _hypergradients(opt: Optimizer, model: PyTree) -> None:
         return batch(model, 0)(eqx.combine(weights, model))
 
     if jax.tree.leaves(numbers):
-        with unless_refused(opt):
+        with refusals.allowing("hypergradients"):
             expect_finite(jax.jit(jax.grad(final))(numbers), "the hypergradient")
 
 
-def _checkpoints(opt: Optimizer, model: PyTree) -> None:
+def _checkpoints(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """a saved and restored run continues bit for bit"""
     middle, state = train(opt, model, range(3))
     with tempfile.TemporaryDirectory() as folder:
@@ -241,7 +247,7 @@ def _sharded(model: PyTree, mesh: jax.sharding.Mesh) -> PyTree:
     return eqx.combine(jax.tree.map(place, trainable(model)), model)
 
 
-def _sharding(opt: Optimizer, model: PyTree) -> None:
+def _sharding(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """state lies where its weight does, and a sharded run equals a plain one"""
     if jax.local_device_count() < 2:
         return
@@ -277,7 +283,7 @@ class _OtherState(AbstractState):
     mu: PyTree
 
 
-def _mistakes(opt: Optimizer, model: PyTree) -> None:
+def _mistakes(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """a wrong call fails at once, and says where"""
     grads, extra = inputs(batch(model, 0), model)
     state, weights = opt.init(model), trainable(model)
@@ -311,12 +317,13 @@ def _mistakes(opt: Optimizer, model: PyTree) -> None:
 
 
 @checked
+@promoting
 def check_optimizer(
     opt: AbstractOptimizer[Any] | OptaxLike,
     *,
     params: PyTree = None,
-    points: Collection[int] = range(1, 10),
-) -> None:
+    points: Collection[int] = range(1, 13),
+) -> list[str]:
     """Check that `opt` keeps eqopt's contract, and raise an `AssertionError` if not.
 
     1. `step` equals `update` then apply: bare, and under `jit`, `scan` and `vmap`.
@@ -329,9 +336,12 @@ def check_optimizer(
     8. State has its weight's sharding, and a sharded run equals a plain one. This needs
        several devices: on a CPU, set `jax_num_cpu_devices` to 4 before using JAX.
     9. A wrong call fails at once, and names the leaf or the argument.
+    10. Inside each wrapper, the loss is about the same data as the gradients.
+    11. An edit to the weights between steps survives the next step.
+    12. `describe`, `metrics` and `replace` reach every optimizer inside.
 
-    Under points 2, 3 and 6 an optimizer may refuse an input that it cannot handle, with
-    a `ValueError` or `TypeError` that has its class's name in the message.
+    Under points 2, 3, 6 and 11 an optimizer may refuse an input that it cannot handle:
+    it raises a `ValueError` or `TypeError` that has its class's name in the message.
 
     Args:
         opt: An optimizer or an Optax transformation.
@@ -339,12 +349,16 @@ def check_optimizer(
             Its weights are replaced by random float32 ones.
         points: The points to check.
 
+    Returns:
+        The inputs that it refused, such as `"complex64"`.
+
     Examples:
         >>> import eqopt
         >>> eqopt.testing.check_optimizer(eqopt.SGD(0.1), points=[1, 9])
+        []
     """
     optimizer = as_optimizer(opt)
-    model = _cast(DEFAULT if params is None else params, jnp.float32)
+    model = cast(DEFAULT if params is None else params, jnp.float32)
     checks = [
         _transformations,
         _trees,
@@ -355,15 +369,22 @@ def check_optimizer(
         _checkpoints,
         _sharding,
         _mistakes,
+        one_batch,
+        true_model,
+        nothing_lost,
     ]
     if not set(points) <= set(range(1, len(checks) + 1)):
-        raise ValueError(f"`points` must be numbers from 1 to 9, but got {points}.")
+        raise ValueError(
+            f"`points` must be numbers from 1 to {len(checks)}, but got {points}."
+        )
+    refusals = Refusals(optimizer)
     for point in points:
         check = checks[point - 1]
         try:
-            check(optimizer, model)
+            check(optimizer, model, refusals)
         except Exception as problem:
             raise AssertionError(
                 f"{type(opt).__name__} breaks point {point} of the contract "
                 f"({check.__doc__}): {problem}"
             ) from problem
+    return refusals.inputs

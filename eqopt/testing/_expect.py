@@ -1,6 +1,9 @@
 """Assertions about trees, whose messages name the leaf."""
 
 import contextlib
+import dis
+import re
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.optimizer import AbstractOptimizer, within
+from .._core.node import within
+from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, quoted
 from .._typing import PyTree
+
+_REPORTERS = {"beartype", "equinox", "jax", "jaxtyping", "numpy", "optax"}
 
 
 def expect(condition: Any, problem: str) -> None:
@@ -66,11 +72,32 @@ def expect_error(call: Callable[[], Any], word: str, what: str) -> None:
         raise AssertionError(f"{what} is accepted")
 
 
-@contextlib.contextmanager
-def unless_refused(opt: AbstractOptimizer[Any]) -> Iterator[None]:
-    """An optimizer may refuse an input, with an error that gives its own name."""
-    try:
-        yield
-    except (TypeError, ValueError, NotImplementedError) as error:
-        if not any(type(stage).__name__ in str(error) for stage in within(opt)):
-            raise
+class Refusals:
+    """The inputs that an optimizer has refused."""
+
+    def __init__(self, opt: AbstractOptimizer[Any]):
+        self.names = {type(stage).__name__ for stage in within(opt)}
+        self.inputs: list[str] = []
+
+    @contextlib.contextmanager
+    def allowing(self, what: str) -> Iterator[None]:
+        """A refusal names its optimizer, and unlike a crash is raised on purpose."""
+        try:
+            yield
+        except (TypeError, ValueError, NotImplementedError) as error:
+            is_named = self.names & set(re.findall(r"\w+", str(error)))
+            if not is_named or not _is_deliberate(error):
+                raise
+            self.inputs += [] if what in self.inputs else [what]
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` made it, outside the libraries that report crashes."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    raises = (
+        x for x in dis.get_instructions(frame.f_code) if x.opname == "RAISE_VARARGS"
+    )
+    return package not in _REPORTERS and any(
+        x.positions and x.positions.lineno == line for x in raises
+    )

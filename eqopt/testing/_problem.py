@@ -1,6 +1,6 @@
 """A small noisy problem that any tree of weights can be trained on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -32,6 +32,12 @@ def noise(tree: PyTree, seed: int, size: float = 1.0) -> PyTree:
 
 def randomized(tree: PyTree, seed: int = 0) -> PyTree:
     return eqx.combine(noise(tree, seed), tree)
+
+
+def cast(model: PyTree, dtype: Any) -> PyTree:
+    """`model` with random weights of `dtype`."""
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), trainable(model))
+    return randomized(eqx.combine(zeros, model))
 
 
 class Loss(eqx.Module):
@@ -69,12 +75,12 @@ class Inputs(NamedTuple):
 
 
 @eqx.filter_jit
-def _evaluate(loss: Loss, model: PyTree) -> tuple[Array, PyTree]:
+def _evaluate(loss: Callable[[PyTree], Array], model: PyTree) -> tuple[Array, PyTree]:
     value, grads = eqx.filter_value_and_grad(loss)(model)
     return value, jax.tree.map(jnp.conj, grads)
 
 
-def inputs(loss: Loss, model: PyTree) -> Inputs:
+def inputs(loss: Callable[[PyTree], Array], model: PyTree) -> Inputs:
     value, grads = _evaluate(loss, model)
     return Inputs(grads, {"value": value, "grad": grads, "value_fn": loss})
 

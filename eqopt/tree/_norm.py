@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from .._core.norm import clip_to, norm
-from .._typing import PyTree, checked
+from .._typing import PyTree, checked, promoting
 
 
 @checked
+@promoting
 def l2_norm(tree: PyTree) -> Float[Array, ""]:
     """The Euclidean norm of all floating-point leaves together.
 
@@ -25,6 +26,7 @@ def l2_norm(tree: PyTree) -> Float[Array, ""]:
 
 
 @checked
+@promoting
 def clip_grads(grads: PyTree, max_norm: float | Real[ArrayLike, ""]) -> PyTree:
     """Scale `grads` down so that their `l2_norm` is at most `max_norm`.
 

@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 import optax
 
+from .._core.bridge import placeholder
+from .._core.state import AbstractState, Role, fields_of
 from .._precision.quantized import Quantized
 from .._typing import PyTree, checked
 
@@ -18,48 +20,20 @@ class _Initable(Protocol):
     def init(self) -> Callable[..., Any]: ...
 
 
-def _placeholder() -> PyTree:
-    """Optax's leafless stand-in for a model, which its own wrappers recognise."""
-    seen = []
-    optax.tree_map_params(lambda params: seen.append(params) or (), lambda x: x, ())
-    return seen[0]
+def _marks(init: Callable[[PyTree], PyTree]) -> PyTree:
+    """A fresh state, with a mark where `init` puts a tree that is like the weights."""
 
-
-def map_param_trees(
-    init: Callable[[PyTree], PyTree],
-    fn: Callable[..., PyTree],
-    state: PyTree,
-    *rest: PyTree,
-    other: Callable[[PyTree], PyTree] = lambda tree: tree,
-    summaries: bool = True,
-) -> PyTree:
-    """Call `fn` on each model-like tree in `state` and in the states `rest`.
-
-    They are found where `init` puts its argument. `other` gets all else, including,
-    unless `summaries`, the trees whose arrays do not have their weights' shapes.
-    """
-    placeholder = _placeholder()
-
-    def is_hole(x: Any) -> bool:
-        return x is None or isinstance(x, type(placeholder))
-
-    def hide_summaries(tree: PyTree) -> PyTree:
-        def is_module(x: Any) -> bool:
-            return x is not tree and isinstance(x, eqx.Module)
+    def without_summaries(tree: PyTree) -> PyTree:
+        def is_inner(x: Any) -> bool:
+            return x is not tree and isinstance(x, AbstractState)
 
         tree = jax.tree.map(
-            lambda x: hide_summaries(x) if is_module(x) else x, tree, is_leaf=is_module
+            lambda x: without_summaries(x) if is_inner(x) else x, tree, is_leaf=is_inner
         )
-        fields = dataclasses.fields(tree) if isinstance(tree, eqx.Module) else ()
-        hidden = [f.name for f in fields if not f.metadata.get("like_params", True)]
-        return dataclasses.replace(tree, **dict.fromkeys(hidden)) if hidden else tree
+        hidden = dict.fromkeys(fields_of(tree, Role.SUMMARY))
+        return dataclasses.replace(tree, **hidden) if hidden else tree
 
-    def visit(mark: Any, tree: PyTree, *others: PyTree) -> PyTree:
-        return fn(tree, *others) if isinstance(mark, type(placeholder)) else other(tree)
-
-    template = eqx.filter_eval_shape(init, placeholder)
-    template = template if summaries else hide_summaries(template)
-    return jax.tree.map(visit, template, state, *rest, is_leaf=is_hole)
+    return without_summaries(eqx.filter_eval_shape(init, placeholder()))
 
 
 @checked
@@ -111,10 +85,13 @@ def tree_map_params(
     def other(tree: PyTree) -> PyTree:
         return jax.tree.map(transform_non_params or (lambda x: x), tree)
 
-    return map_param_trees(
-        opt.init if isinstance(opt, _Initable) else opt,
-        lambda tree: jax.tree.map(on_leaf, tree, *rest, is_leaf=stops),
-        state,
-        other=other,
-        summaries=False,
+    def visit(mark: Any, tree: PyTree) -> PyTree:
+        if isinstance(mark, kind):
+            return jax.tree.map(on_leaf, tree, *rest, is_leaf=stops)
+        return other(tree)
+
+    kind = type(placeholder())
+    marks = _marks(opt.init if isinstance(opt, _Initable) else opt)
+    return jax.tree.map(
+        visit, marks, state, is_leaf=lambda x: x is None or isinstance(x, kind)
     )

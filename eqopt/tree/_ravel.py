@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Shaped
 
-from .._typing import PyTree, checked
+from .._typing import PyTree, checked, promoting
 
 
 class _Slot(NamedTuple):
@@ -124,6 +124,7 @@ def _is_optree_node(x: Any, namespace: str) -> bool:
 
 
 @checked
+@promoting
 def tree_ravel(
     tree: Any,
     is_leaf: Callable[[Any], bool] | None = None,

@@ -10,7 +10,7 @@ MASK = {"w": True, "b": False}
 
 
 def rate(count):
-    return 0.5**count
+    return 0.5 ** count.astype(float)
 
 
 @pytest.mark.parametrize(

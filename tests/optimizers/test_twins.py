@@ -11,6 +11,7 @@ import pytest
 from optax import contrib
 
 import eqopt
+from tests.helpers import lenient
 
 from ..helpers import assert_close, problem
 
@@ -170,7 +171,7 @@ def train(opt, params, grads, state=None):
     def step(carry, grad):
         if isinstance(opt, eqopt.AbstractOptimizer):
             return opt.step(grad, *carry), None
-        updates, state = opt.update(grad, carry[1], carry[0])
+        updates, state = lenient(opt.update)(grad, carry[1], carry[0])
         return (optax.apply_updates(carry[0], updates), state), None
 
     state = opt.init(params) if state is None else state

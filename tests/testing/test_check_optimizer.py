@@ -11,6 +11,7 @@ import pytest
 from jax.experimental import io_callback
 
 import eqopt
+from eqopt import extend
 from eqopt._core.call import Want
 from eqopt._core.optimizer import AbstractStage
 from eqopt._core.trees import each
@@ -68,6 +69,51 @@ def unstable(grad):
     return grad / jnp.sqrt(jnp.sum(jnp.abs(grad) ** 2))
 
 
+class LastGradientState(extend.AbstractCountedState):
+    inner_state: extend.OptState
+    last: extend.Updates
+
+
+class Stale(extend.AbstractWrapper):
+    """Averages in the last gradient, and vouches for this batch's loss."""
+
+    def init_state(self, inner_state, context):
+        return LastGradientState(inner_state, each(jnp.zeros_like, context.weights))
+
+    def wrap(self, grads, state, context):
+        mean = each(lambda g, last: (g + last) / 2, grads, state.last)
+        outcome = context.run(mean, objective=context.objective)
+        return outcome, LastGradientState(None, grads)
+
+
+class Possessive(extend.AbstractWrapper):
+    """Steps from a copy of the weights that it has not declared as one."""
+
+    def init_state(self, inner_state, context):
+        return LastGradientState(inner_state, context.weights)
+
+    def wrap(self, grads, state, context):
+        outcome = context.run(grads, weights=state.last)
+        return outcome, LastGradientState(None, outcome.weights)
+
+
+class SecretState(extend.AbstractCountedState):
+    helper: extend.OptState
+
+
+class Secretive(extend.AbstractTransform):
+    """Runs a helper whose state it has not marked."""
+
+    helper: extend.AbstractOptimizer
+
+    def init_state(self, context):
+        return SecretState(context.init(self.helper))
+
+    def transform(self, grads, state, context):
+        grads, helper = context.update(self.helper, grads, state.helper)
+        return grads, SecretState(helper)
+
+
 BROKEN = [
     (1, TwoFaced(), "differs from `update`"),
     (2, rule(lambda g: g / g.shape[0]), "index"),
@@ -78,13 +124,54 @@ BROKEN = [
     (7, rule(with_hidden_count), "resumed"),
     (8, Unplaced(), "becomes"),
     (9, rule(lambda g: g, rate=float), "learning_rate=-0.1"),
+    (10, Stale(eqopt.SGD(0.1)), "inside Stale"),
+    (11, Possessive(eqopt.SGD(0.1)), "edit before step 1 is undone"),
+    (12, Secretive(eqopt.SGD(0.1)), "TraceState at `helper` is hidden"),
 ]
 
 
-@pytest.mark.parametrize(("point", "opt", "words"), BROKEN, ids=range(1, 10))
+@pytest.mark.parametrize(("point", "opt", "words"), BROKEN, ids=range(1, 13))
 def test_a_broken_optimizer_is_caught(point, opt, words):
     with pytest.raises(AssertionError, match=f"point {point} .*{words}"):
         check_optimizer(opt, points=[point])
+
+
+def real_only(on_complex):
+    class BadState(eqopt.AbstractCountedState):
+        pass
+
+    class Bad(eqopt.AbstractRule[BadState]):
+        learning_rate: eqopt.NonNegative
+
+        def init_leaf(self, param):
+            return BadState()
+
+        def direction(self, grad, state, leaf):
+            if jnp.iscomplexobj(grad):
+                on_complex(self, state)
+            return grad, state
+
+    return Bad(0.1)
+
+
+@pytest.mark.parametrize(
+    "crash",
+    [
+        lambda rule, state: type(state)(1),
+        lambda rule, state: rule.direction(),
+        lambda rule, state: jnp.sqrt(rule),
+    ],
+)
+def test_a_crash_is_no_refusal(crash):
+    with pytest.raises(AssertionError, match="point 3 .*Bad"):
+        check_optimizer(real_only(crash), points=[3])
+
+
+def test_a_refusal_is_reported():
+    def refuse(rule, state):
+        raise TypeError("Bad takes only real weights.")
+
+    assert check_optimizer(real_only(refuse), points=[3]) == ["complex64"]
 
 
 def test_it_finds_a_fault_of_optax():

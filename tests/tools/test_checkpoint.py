@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from eqopt._core.state import AbstractCountedState
 from eqopt._tools.checkpoint import load, save
+from tests.helpers import lenient
 
 
 class Fast(eqx.Module):
@@ -33,6 +34,7 @@ def path(tmp_path):
     return tmp_path / "run.safetensors"
 
 
+@lenient
 def build(seed):
     model = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(seed))
     arrays = eqx.filter(model, eqx.is_array)
@@ -155,8 +157,8 @@ def test_bad_files_are_refused(path):
     save_file({"": x}, path)
     with pytest.raises(ValueError, match="not written by"):
         load(path, x)
-    save_file({"": x}, path, {"eqopt_format": "2"})
-    with pytest.raises(ValueError, match="format version 2"):
+    save_file({"": x}, path, {"eqopt_format": "3"})
+    with pytest.raises(ValueError, match="format version 3"):
         load(path, x)
 
 

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import eqopt
+from tests.helpers import lenient
 
 from ..helpers import arrays, assert_close, f32, mlp
 
@@ -41,7 +42,7 @@ def test_it_equals_a_loop_written_with_optax_and_keeps_its_arguments():
     @eqx.filter_jit
     def step(model, state, x, key):
         value, grads = eqx.filter_value_and_grad(noisy)(model, x, key)
-        updates, state = tx.update(grads, state)
+        updates, state = lenient(tx.update)(grads, state)
         return eqx.apply_updates(model, updates), state, value
 
     state = tx.init(arrays(model))

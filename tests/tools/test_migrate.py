@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import eqopt
 from eqopt import Adam, Chain, Freeze, Route, migrate, select
+from tests.helpers import lenient
 
 from ..helpers import assert_close, f32, mlp, problem, random_like, run, run_optax
 
@@ -178,7 +179,7 @@ def test_from_optaxs_masked_to_compats():
     old, new = (m.masked(optax.adam(0.1), MASK) for m in (optax, eqopt.compat))
     _, state = run_optax(old, PARAMS, GRADS[:2])
     updates, _ = new.update(GRADS[2], migrate(state, new.init(PARAMS)))
-    assert_close(updates, old.update(GRADS[2], state)[0])
+    assert_close(updates, lenient(old.update)(GRADS[2], state)[0])
 
 
 class Pair(NamedTuple):
@@ -210,7 +211,7 @@ def test_through_compressed_states(forms):
         assert jax.eval_shape(lambda x: x, state) == jax.eval_shape(lambda x: x, like)
     for x, y in zip(jax.tree.leaves(state), jax.tree.leaves(first), strict=True):
         # A code is at most 2 / 127 of its group's peak from the next one.
-        assert abs(x - y).max() <= len(forms) * 2 / 127 * abs(y).max()
+        assert float(abs(x - y).max()) <= len(forms) * 2 / 127 * float(abs(y).max())
 
 
 def test_unfreezing_under_compression_keeps_every_code():
@@ -227,7 +228,7 @@ def test_unfreezing_under_compression_keeps_every_code():
 def test_the_average_of_a_late_leaf_starts_when_it_does():
     opt = eqopt.Average(eqopt.SGD(1.0))
     params, state = phases(Freeze(opt, B), opt)
-    path = PARAMS["b"] - np.cumsum([g["b"] for g in GRADS[3:6]], 0)
+    path = PARAMS["b"][None] - np.cumsum([g["b"] for g in GRADS[3:6]], 0)
     assert_close(eqopt.eval_params(opt, state, params)["b"], path.mean(0))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import eqopt
 from eqopt import SGD, run
-from tests.helpers import arrays, assert_close, f32, mlp
+from tests.helpers import arrays, assert_close, f32, lenient, mlp
 
 KEY = jax.random.key(3)
 X = np.random.default_rng(0).normal(size=(5, 8, 2)).astype("f4")
@@ -30,7 +30,7 @@ def test_it_equals_a_loop_written_with_optax(batches):
     @eqx.filter_jit
     def step(model, state, x, key):
         value, grads = eqx.filter_value_and_grad(noisy)(model, x, key)
-        updates, state = tx.update(grads, state)
+        updates, state = lenient(tx.update)(grads, state)
         return eqx.apply_updates(model, updates), state, value
 
     state = tx.init(arrays(model))

@@ -14,6 +14,7 @@ from tests.helpers import (
     arrays,
     assert_close,
     f32,
+    lenient,
     problem,
     random_like,
     run,
@@ -129,7 +130,7 @@ def test_reduce_on_plateau_matches_optax(options, x64):
 
     def scales(opt):
         def body(state, value):
-            return opt.update(g, state, value=value)[::-1]
+            return lenient(opt.update)(g, state, value=value)[::-1]
 
         return jax.lax.scan(body, opt.init(g), values)[1]
 

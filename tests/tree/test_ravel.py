@@ -12,6 +12,7 @@ import optree.integrations.jax
 import pytest
 
 from eqopt.tree import ravel_pytree, tree_ravel
+from tests.helpers import lenient
 
 MANY = [np.full([(2, 3), (), (0,), (4,)][i % 4], i, "f4") for i in range(40)]
 MIXED = [np.array([1, 2], "i4"), np.array(0.5, jnp.bfloat16), np.ones(2, "f4"), True]
@@ -45,7 +46,7 @@ def test_matches_jax(tree, wrap):
         return flat, unravel(flat[::-1])
 
     ours = wrap(lambda: round_trip(tree_ravel))()
-    theirs = jax.jit(lambda: round_trip(jax.flatten_util.ravel_pytree))()
+    theirs = jax.jit(lambda: lenient(round_trip)(jax.flatten_util.ravel_pytree))()
     assert eqx.tree_equal(ours, theirs)
 
 

@@ -48,7 +48,7 @@ def test_around_muon():
     muon, (params, grads) = eqopt.Muon(0.1), problem(1)
     w, g = params["w"], grads[0]["w"]
     update, _ = muon.update(g, muon.init(w), w)
-    kept = update * g < 0
+    kept = (update * g < 0).astype(float)
     expected = w + update * kept / kept.mean()
     assert_close(run(eqopt.Cautious(muon), w, [g])[0], expected, 1e-5)
 

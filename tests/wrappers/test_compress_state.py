@@ -185,7 +185,9 @@ def test_idle_state_keeps_its_bits(inner, dtype):
     assert eqx.tree_equal(*(s.inner_state.inner_opt_state for s in (before, after)))
     _, after = run(opt, w, [{**g, "b": None} for g in grads], before)
     for (path, x), y in zip(
-        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
+        jax.tree.leaves_with_path(before.inner_state.inner_opt_state),
+        jax.tree.leaves(after.inner_state.inner_opt_state),
+        strict=True,
     ):
         if "'b'" in jax.tree_util.keystr(path):
             np.testing.assert_array_equal(x, y)

@@ -46,7 +46,9 @@ def test_a_clip_outside_counts_frozen_leaves():
     [
         eqopt.ApplyIfFinite,
         lambda opt: eqopt.MultiSteps(opt, 2),
-        lambda opt: eqopt.ConditionallyTransform(opt, lambda step: step > 0),
+        lambda opt: eqopt.Chain(
+            eqopt.ConditionallyTransform(opt, lambda step: step > 0), SGD(1.0)
+        ),
         lambda opt: eqopt.Chain(opt, eqopt.AddDecayedWeights(0.5), optax.scale(1.0)),
     ],
 )

@@ -71,8 +71,10 @@ WRAPPERS = [
         lambda t: optax.conditionally_mask(t, is_even),
     ),
     (
-        lambda o: eqopt.ConditionallyTransform(o, is_even),
-        lambda t: optax.conditionally_transform(t, is_even),
+        lambda o: eqopt.Chain(eqopt.ConditionallyTransform(o, is_even), eqopt.SGD(0.5)),
+        lambda t: optax.chain(
+            optax.conditionally_transform(t, is_even), optax.sgd(0.5)
+        ),
     ),
     (
         lambda o: eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), o),

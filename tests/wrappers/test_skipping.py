@@ -57,7 +57,9 @@ def counting(calls):
     [
         lambda opt: MultiSteps(opt, 4),
         lambda opt: eqopt.ConditionallyMask(opt, lambda step: step % 4 == 0),
-        lambda opt: eqopt.ConditionallyTransform(opt, lambda step: step % 4 == 0),
+        lambda opt: eqopt.Chain(
+            eqopt.ConditionallyTransform(opt, lambda step: step % 4 == 0), SGD(1.0)
+        ),
     ],
 )
 def test_a_skipped_step_runs_no_inner_work(wrap):

@@ -7,11 +7,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._bases.matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
-from ..._core.layout import Layout
-from ..._core.numerics import ema
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
+from ...extend import (
+    AbstractMatrixRule,
+    AbstractMatrixState,
+    Leaf,
+    Matrix,
+    Summary,
+    Updates,
+    ema,
+    refreshed,
+)
 from ._linalg import adjoint, adjoint_times, times_adjoint, unit_peak
 
 Sides: TypeAlias = tuple[Array | None, ...]
@@ -19,10 +24,11 @@ Sides: TypeAlias = tuple[Array | None, ...]
 
 
 class AbstractEigenState(AbstractMatrixState):
-    """The two `factors` of each matrix, and their eigenvectors, `bases`."""
+    """The momentum `mu`, each matrix's two `factors`, and their eigenvectors."""
 
-    factors: PyTree = eqx.field(metadata=SUMMARY)
-    bases: PyTree = eqx.field(metadata=SUMMARY)
+    mu: Updates
+    factors: Summary
+    bases: Summary
 
 
 State = TypeVar("State", bound=AbstractEigenState)
@@ -72,7 +78,7 @@ class AbstractEigenRule(AbstractMatrixRule[State]):
     max_precond_dim: eqx.AbstractVar[int]
 
     # A gradient is diagonal in its own bases, and the rest of it is rounding noise.
-    _waits_a_step: ClassVar[bool] = True
+    waits_a_step: ClassVar[bool] = True
 
     def _init_sides(self, zeros: Array) -> tuple[Sides, Sides]:
         """The factors and the bases."""
@@ -82,10 +88,10 @@ class AbstractEigenRule(AbstractMatrixRule[State]):
         )
         return tuple(q if q is None else jnp.zeros_like(q) for q in bases), bases
 
-    def _average(
-        self, grad: Array, state: State, t: Array, layout: Layout
+    def accumulate(
+        self, grad: Array, state: State, leaf: Leaf
     ) -> tuple[tuple[Array, ...], State]:
-        mu = jnp.where(t > 1, ema(state.mu, grad, self.b1), state.mu)
+        mu = jnp.where(leaf.t > 1, ema(state.mu, grad, self.b1), state.mu)
         return (grad, mu), dataclasses.replace(state, mu=mu)
 
     def _started(self, factors: Sides, bases: Sides, matrix: Matrix) -> Sides:

@@ -8,14 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..._bases.matrix import Matrix, fallback_field, refreshed
-from ..._core.fields import Decay, NonNegative, Positive, Size
-from ..._core.layout import Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, divide, ema, sqrt
-from ..._core.optimizer import AbstractOptimizer
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
+from ...extend import (
+    Decay,
+    Matrix,
+    NonNegative,
+    Positive,
+    Size,
+    Summary,
+    abs2,
+    divide,
+    ema,
+    refreshed,
+    sqrt,
+)
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -28,7 +33,7 @@ from ._linalg import unit_peak
 
 
 class AbstractKLState(AbstractEigenState):
-    eigenvalues: PyTree = eqx.field(metadata=SUMMARY)
+    eigenvalues: Summary
 
 
 class KLShampooState(AbstractKLState):
@@ -38,7 +43,7 @@ class KLShampooState(AbstractKLState):
 class KLSOAPState(AbstractKLState):
     """As KL-Shampoo's, with `nu`, the mean square of the rotated gradient."""
 
-    nu: PyTree = eqx.field(metadata=SUMMARY)
+    nu: Summary
 
 
 State = TypeVar("State", bound=AbstractKLState)
@@ -67,7 +72,7 @@ class AbstractKL(AbstractEigenRule[State]):
         values = tuple(jnp.full(n, self.init_eigenvalue, dtype) for n in zeros.shape)
         return *self._init_sides(zeros), values
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: State, matrix: Matrix
     ) -> tuple[Array, State]:
         (grad, mu), (left, right), (p, q) = inputs, state.bases, inputs[0].shape
@@ -111,7 +116,8 @@ class KLShampoo(AbstractKL[KLShampooState]):
 
     The powers use eigenvectors that are kept as in `SOAP`, and running estimates of the
     eigenvalues. Those start at `init_eigenvalue` and have an absolute floor, so with
-    tiny gradients this becomes SGD with momentum. The other arguments are `SOAP`'s.
+    tiny gradients this becomes SGD with momentum. The other arguments are `SOAP`'s,
+    and as there a derivative through the steps holds the eigenvectors constant.
 
     From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
     Minimization*, arXiv 2509.03378.
@@ -130,11 +136,8 @@ class KLShampoo(AbstractKL[KLShampooState]):
     init_eigenvalue: Positive = 0.1
     _: KW_ONLY
     max_precond_dim: Size = eqx.field(default=10000, static=True)
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> KLShampooState:
+    def init_matrix(self, zeros: Array) -> KLShampooState:
         return KLShampooState(zeros, *self._init_summaries(zeros))
 
     def _factor_decay(self) -> Any:
@@ -170,11 +173,8 @@ class KLSOAP(AbstractKL[KLSOAPState]):
     shampoo_beta: Decay | None = None
     _: KW_ONLY
     max_precond_dim: Size = eqx.field(default=10000, static=True)
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> KLSOAPState:
+    def init_matrix(self, zeros: Array) -> KLSOAPState:
         return KLSOAPState(zeros, *self._init_summaries(zeros), zeros.real)
 
     def _factor_decay(self) -> Any:

@@ -1,6 +1,5 @@
 import dataclasses
 import math
-from dataclasses import KW_ONLY
 from typing import Any
 
 import equinox as eqx
@@ -9,20 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..._bases.matrix import (
+from ...extend import (
     AbstractMatrixRule,
     AbstractMatrixState,
+    Decay,
+    Fraction,
+    Leaf,
     Matrix,
-    fallback_field,
+    NonNegative,
+    Positive,
+    Random,
+    Size,
+    Summary,
+    Updates,
+    abs2,
+    debias,
+    divide,
+    ema,
     refreshed,
+    sqrt,
 )
-from ..._core.fields import Decay, Fraction, NonNegative, Positive, Size
-from ..._core.layout import Layout, Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, debias, divide, ema, sqrt
-from ..._core.optimizer import AbstractOptimizer
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
 from ._linalg import adjoint, frobenius, peak, times_adjoint
 
 
@@ -32,8 +37,10 @@ class KronState(AbstractMatrixState):
     A diagonal factor is kept as a vector.
     """
 
-    factors: PyTree = eqx.field(metadata=SUMMARY)
-    waited: PyTree = eqx.field(metadata=SUMMARY)
+    mu: Updates
+    factors: Summary
+    waited: Summary
+    key: Random = None
 
 
 def _times(left: Array, x: Array, right: Array) -> Array:
@@ -85,7 +92,8 @@ class Kron(AbstractMatrixRule[KronState]):
 
     A fit draws a standard normal $V$, and takes a gradient step on
     $\|Q_L \hat{M} Q_R^T\|_F^2 + \|Q_L^{-T} V Q_R^{-1}\|_F^2$. Each fit changes the
-    factors by a bounded ratio, so small gradients give small steps at first.
+    factors by a bounded ratio, so small gradients give small steps at first. A
+    derivative through the steps holds the factors constant.
 
     From *Preconditioned Stochastic Gradient Descent*, arXiv 1512.04202.
 
@@ -111,16 +119,8 @@ class Kron(AbstractMatrixRule[KronState]):
     update_probability: Fraction | None = None
     max_precond_dim: Size = eqx.field(default=8192, static=True)
     seed: int = eqx.field(default=0, static=True)
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    @property
-    def _seed(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.seed
-
-    def _init_matrix(self, zeros: Array) -> KronState:
+    def init_matrix(self, zeros: Array) -> KronState:
         def factor(n: int) -> Array:
             diagonal = jnp.full(n, self.precond_init_scale**0.5, zeros.real.dtype)
             is_full = 1 < n <= self.max_precond_dim
@@ -128,8 +128,8 @@ class Kron(AbstractMatrixRule[KronState]):
 
         return KronState(zeros, tuple(map(factor, zeros.shape)), jnp.int32(0))
 
-    def _average(
-        self, grad: Array, state: KronState, t: Array, layout: Layout
+    def accumulate(
+        self, grad: Array, state: KronState, leaf: Leaf
     ) -> tuple[tuple[Array, ...], KronState]:
         mu = ema(state.mu, grad, self.b1)
         return (mu,), dataclasses.replace(state, mu=mu)
@@ -152,7 +152,7 @@ class Kron(AbstractMatrixRule[KronState]):
             factors,
         )
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: KronState, matrix: Matrix
     ) -> tuple[Array, KronState]:
         (mu,), share = inputs, self.update_probability

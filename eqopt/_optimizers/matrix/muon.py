@@ -1,24 +1,21 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import equinox as eqx
 from jaxtyping import Array
 
-from ..._bases.matrix import (
+from ...extend import (
     AbstractMatrixRule,
     AbstractMatrixState,
+    Decay,
+    Leaf,
     Matrix,
-    State,
-    fallback_field,
+    NonNegative,
+    Updates,
+    ema,
 )
-from ..._core.fields import Decay, NonNegative
-from ..._core.layout import Layout, Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import ema
-from ..._core.optimizer import AbstractOptimizer
 from .orthogonalize import NewtonSchulz
 
 ShapeScale: TypeAlias = Literal["original", "match_adamw", "spectral"]
@@ -39,21 +36,26 @@ def orthogonalize_field() -> Any:
 class MuonState(AbstractMatrixState):
     """The momentum `mu` of the matrices, and the state of the `fallback`."""
 
+    mu: Updates
+
+
+State = TypeVar("State", bound=MuonState)
+
 
 class AbstractMuon(AbstractMatrixRule[State]):
     momentum: eqx.AbstractVar[Any]
     nesterov: eqx.AbstractVar[bool]
     scale: eqx.AbstractVar[ShapeScale]
 
-    _bounds_gradients: ClassVar[bool] = False
+    bounds_gradients: ClassVar[bool] = False
 
     @property
-    def _fallback_rate(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def fallback_rate(self) -> float:
         # The ratio of the other scales to "match_adamw" at a width of about 1000.
         return 1.0 if self.scale == "match_adamw" else 0.15
 
-    def _average(
-        self, grad: Array, state: State, t: Array, layout: Layout
+    def accumulate(
+        self, grad: Array, state: State, leaf: Leaf
     ) -> tuple[tuple[Array, ...], State]:
         mu = ema(state.mu, grad, self.momentum)
         ahead = ema(mu, grad, self.momentum) if self.nesterov else mu
@@ -108,15 +110,11 @@ class Muon(AbstractMuon[MuonState]):
     weight_decay: NonNegative = 0.0
     scale: ShapeScale = eqx.field(default="original", static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> MuonState:
+    def init_matrix(self, zeros: Array) -> MuonState:
         return MuonState(zeros)
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: MuonState, matrix: Matrix
     ) -> tuple[Array, MuonState]:
         return self._scaled(self.orthogonalize(*inputs)), state

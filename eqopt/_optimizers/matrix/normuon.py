@@ -1,27 +1,18 @@
 import dataclasses
 from collections.abc import Callable
-from dataclasses import KW_ONLY
-from typing import Any
 
 import equinox as eqx
 from jaxtyping import Array
 
-from ..._bases.matrix import AbstractMatrixState, Matrix, fallback_field
-from ..._core.fields import Decay, NonNegative
-from ..._core.layout import Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, divide, ema, sqrt
-from ..._core.optimizer import AbstractOptimizer
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
+from ...extend import Decay, Matrix, NonNegative, Summary, abs2, divide, ema, sqrt
 from ._linalg import frobenius
-from .muon import AbstractMuon, ShapeScale, orthogonalize_field
+from .muon import AbstractMuon, MuonState, ShapeScale, orthogonalize_field
 
 
-class NorMuonState(AbstractMatrixState):
+class NorMuonState(MuonState):
     """As Muon's, with `nu`, the mean square of each orthogonalised row."""
 
-    nu: PyTree = eqx.field(metadata=SUMMARY)
+    nu: Summary
 
 
 class NorMuon(AbstractMuon[NorMuonState]):
@@ -48,15 +39,11 @@ class NorMuon(AbstractMuon[NorMuonState]):
     weight_decay: NonNegative = 0.0
     scale: ShapeScale = eqx.field(default="original", static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> NorMuonState:
+    def init_matrix(self, zeros: Array) -> NorMuonState:
         return NorMuonState(zeros, zeros.real[:, :1])
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: NorMuonState, matrix: Matrix
     ) -> tuple[Array, NorMuonState]:
         polar = self.orthogonalize(*inputs)

@@ -17,7 +17,7 @@ from ..._core.arrays import widen
 from ..._core.fields import AbstractChecked, Size
 from ..._core.norm import norm
 from ..._core.numerics import divide
-from ..._typing import checked
+from ..._typing import checked, promoting
 from ._linalg import FAST, FULL, adjoint, adjoint_times, times, times_adjoint
 
 _Matrices: TypeAlias = Inexact[Array, "*batch rows columns"]
@@ -93,6 +93,7 @@ class AbstractIteration(AbstractChecked):
             )
 
     @checked
+    @promoting
     def __call__(self, x: _Matrices) -> _Matrices:
         """Orthogonalise each matrix in the last two axes."""
         return jnp.vectorize(self._one, signature="(m,n)->(m,n)")(x) if x.size else x
@@ -229,6 +230,7 @@ class ExactPolar(AbstractChecked):
     """
 
     @checked
+    @promoting
     def __call__(self, x: _Matrices) -> _Matrices:
         """Orthogonalise each matrix in the last two axes."""
         polar = jnp.vectorize(_polar, signature="(m,n)->(m,n)")

@@ -1,23 +1,23 @@
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._bases.matrix import (
+from ...extend import (
     AbstractMatrixRule,
     AbstractMatrixState,
+    Decay,
+    Leaf,
     Matrix,
-    fallback_field,
+    NonNegative,
+    Updates,
+    abs2,
+    ema,
+    sqrt,
 )
-from ..._core.fields import Decay, NonNegative
-from ..._core.layout import Layout, Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, ema, sqrt
-from ..._core.optimizer import AbstractOptimizer
 from .muon import orthogonalize_field
 
 _AUTO = {"matrix": "spectral", "embedding": "embedding", "vector": "rms"}
@@ -25,6 +25,8 @@ _AUTO = {"matrix": "spectral", "embedding": "embedding", "vector": "rms"}
 
 class ScionState(AbstractMatrixState):
     """The momentum `mu`, and the state of the `fallback`."""
+
+    mu: Updates
 
 
 class Scion(AbstractMatrixRule[ScionState]):
@@ -67,26 +69,23 @@ class Scion(AbstractMatrixRule[ScionState]):
     )
     constrained: bool = eqx.field(default=True, static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
     @property
-    def weight_decay(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def weight_decay(self) -> float:
         return float(self.constrained)
 
     @property
-    def _kinds(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def kinds(self) -> tuple[str, ...]:
         return tuple(_AUTO) if self.fallback is None else ("matrix",)
 
-    def _init_matrix(self, zeros: Array) -> ScionState:
+    def init_matrix(self, zeros: Array) -> ScionState:
         return ScionState(zeros)
 
-    def _average(
-        self, grad: Array, state: ScionState, t: Array, layout: Layout
+    def accumulate(
+        self, grad: Array, state: ScionState, leaf: Leaf
     ) -> tuple[Array | tuple[Array, ...], ScionState]:
-        mu = ema(state.mu, grad, self.momentum)
+        mu, layout = ema(state.mu, grad, self.momentum), leaf.layout
+        assert layout is not None
         match _AUTO[layout.kind] if self.norm == "auto" else self.norm:
             case "spectral":
                 return (mu,), ScionState(mu)
@@ -98,7 +97,7 @@ class Scion(AbstractMatrixRule[ScionState]):
                 square = layout.totals(abs2(mu)) / (layout.rows * layout.columns)
         return self.radius / (sqrt(square) + 1e-8) * mu, ScionState(mu)
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: ScionState, matrix: Matrix
     ) -> tuple[Array, ScionState]:
         (mu,) = inputs

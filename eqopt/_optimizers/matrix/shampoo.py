@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,20 +8,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..._bases.matrix import (
+from ..._typing import PyTree
+from ...extend import (
     AbstractMatrixRule,
     AbstractMatrixState,
+    Decay,
+    Leaf,
     Matrix,
-    fallback_field,
+    NonNegative,
+    Positive,
+    Size,
+    Summary,
+    Updates,
+    abs2,
+    debias,
+    ema,
     refreshed,
 )
-from ..._core.fields import Decay, NonNegative, Positive, Size
-from ..._core.layout import Layout, Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, debias, ema
-from ..._core.optimizer import AbstractOptimizer
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
 from .._formulas import divide_by_root
 from ._eigenbasis import accumulated
 from ._linalg import adjoint, frobenius
@@ -34,9 +36,10 @@ class ShampooState(AbstractMatrixState):
     A leaf has a pair of each for every shape of block, of which there are up to four.
     """
 
+    mu: Updates
     nu: PyTree
-    factors: PyTree = eqx.field(metadata=SUMMARY)
-    roots: PyTree = eqx.field(metadata=SUMMARY)
+    factors: Summary
+    roots: Summary
 
 
 class _Span(NamedTuple):
@@ -80,7 +83,8 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     U = \hat{L}^{-1/4} \hat{M} \hat{R}^{-1/4}$$
 
     Hats correct the bias. The roots are computed every `precondition_every` steps, and
-    until the first time the direction is Adam's.
+    until the first time the direction is Adam's. A derivative through the steps holds
+    the roots constant, and so is biased.
 
     From *Scalable Second-Order Optimization for Deep Learning*, arXiv 2002.09018, in
     the variant of arXiv 2309.06497.
@@ -107,12 +111,8 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     precondition_every: Size = eqx.field(default=10, static=True)
     block_size: Size = eqx.field(default=1024, static=True)
     graft: bool = eqx.field(default=True, static=True)
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> ShampooState:
+    def init_matrix(self, zeros: Array) -> ShampooState:
         def eyes(block: Array) -> tuple[Array, ...]:
             return tuple(jnp.eye(n, dtype=block.dtype) for n in block.shape)
 
@@ -121,15 +121,15 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
             zeros, zeros.real, jax.tree.map(jnp.zeros_like, roots), roots
         )
 
-    def _average(
-        self, grad: Array, state: ShampooState, t: Array, layout: Layout
+    def accumulate(
+        self, grad: Array, state: ShampooState, leaf: Leaf
     ) -> tuple[tuple[Array, ...], ShampooState]:
         mu, nu = ema(state.mu, grad, self.b1), ema(state.nu, abs2(grad), self.b2)
-        mean = debias(mu, self.b1, t)
-        adam = divide_by_root(mean, debias(nu, self.b2, t), self.eps)
+        mean = debias(mu, self.b1, leaf.t)
+        adam = divide_by_root(mean, debias(nu, self.b2, leaf.t), self.eps)
         return (grad, mean, adam), dataclasses.replace(state, mu=mu, nu=nu)
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: ShampooState, matrix: Matrix
     ) -> tuple[Array, ShampooState]:
         def root(factor: Array) -> Array:

@@ -1,19 +1,21 @@
-from dataclasses import KW_ONLY
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..._bases.matrix import Matrix, fallback_field, refreshed
-from ..._core.fields import Decay, NonNegative, Size
-from ..._core.layout import Views, views_field
-from ..._core.masks import Mask, mask_field
-from ..._core.numerics import abs2, debias, divide, ema, sqrt
-from ..._core.optimizer import AbstractOptimizer
-from ..._core.state import SUMMARY
-from ..._typing import PyTree
+from ...extend import (
+    Decay,
+    Matrix,
+    NonNegative,
+    Size,
+    Summary,
+    abs2,
+    debias,
+    divide,
+    ema,
+    refreshed,
+    sqrt,
+)
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -28,7 +30,7 @@ from ._linalg import unit_peak
 class SOAPState(AbstractEigenState):
     """`mu` is in the weight's coordinates, and the mean square `nu` in the bases'."""
 
-    nu: PyTree = eqx.field(metadata=SUMMARY)
+    nu: Summary
 
 
 def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
@@ -53,6 +55,8 @@ class SOAP(AbstractEigenRule[SOAPState]):
     A matrix's first gradient only sets the eigenvectors $Q_L$ and $Q_R$, and does not
     move it. They then take a step of the power method every `precondition_every` steps.
 
+    A derivative through the steps holds the eigenvectors constant, and so is biased.
+
     From *SOAP: Improving and Stabilizing Shampoo using Adam*, arXiv 2409.11321.
 
     Args:
@@ -73,15 +77,11 @@ class SOAP(AbstractEigenRule[SOAPState]):
     shampoo_beta: Decay | None = None
     precondition_every: Size = eqx.field(default=10, static=True)
     max_precond_dim: Size = eqx.field(default=10000, static=True)
-    _: KW_ONLY
-    mask: Mask = mask_field()
-    fallback: AbstractOptimizer[Any] | None = fallback_field()
-    views: Views = views_field()
 
-    def _init_matrix(self, zeros: Array) -> SOAPState:
+    def init_matrix(self, zeros: Array) -> SOAPState:
         return SOAPState(zeros, *self._init_sides(zeros), zeros.real)
 
-    def _direction(
+    def direction(
         self, inputs: tuple[Array, ...], state: SOAPState, matrix: Matrix
     ) -> tuple[Array, SOAPState]:
         grad, mu = (rotated(x, *state.bases) for x in inputs)

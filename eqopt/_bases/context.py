@@ -1,0 +1,185 @@
+"""What a hook may know about the model, and about the step that it is working on."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._core.arrays import cast_like, widen, working_dtype
+from .._core.bridge import OptimizerLike, as_optimizer
+from .._core.call import Call, Want
+from .._core.masks import Mask, chosen
+from .._core.objective import Objective, split_extra
+from .._core.random import as_key
+from .._core.scalars import scalar
+from .._core.slots import slots
+from .._core.state import AbstractCountedState, Role, age, fields_of
+from .._core.step import Step
+from .._core.trees import leaves, only
+from .._typing import OptState, Params, PyTree, Updates
+from .hooked import AbstractHooked
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Surroundings:
+    _stage: AbstractHooked[Any]
+    _params: Params
+    _model: PyTree
+
+    @property
+    def layouts(self) -> PyTree:
+        """Each leaf's `Layout`, or `None` if it is empty or its view is `None`."""
+        found = self._stage._layouts(self._params, self._model)
+        return jax.tree.map_with_path(lambda path, _: found.get(path), self._params)
+
+    @property
+    def dtypes(self) -> PyTree:
+        """The dtype of arithmetic on each leaf, which is at least float32."""
+        return jax.tree.map(working_dtype, self._params)
+
+    def is_in(self, mask: Mask) -> PyTree:
+        """For each leaf, a Python bool: whether `mask` picks it. `None` picks all."""
+        paths = chosen(True if mask is None else mask, self._model)
+        return jax.tree.map_with_path(lambda path, _: path in paths, self._params)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InitContext(_Surroundings):
+    """What `init_state` may know.
+
+    Attributes:
+        key: The key that `init` was given for this stage, or `None`.
+    """
+
+    key: PRNGKeyArray | None
+
+    @property
+    def weights(self) -> Params:
+        """The weights that the stage sees, in at least float32."""
+        return jax.tree.map(widen, self._params)
+
+    def init(self, helper: OptimizerLike, weights: Params = None) -> OptState:
+        """The state of an optimizer that the stage runs on the side, with `update`."""
+        weights = self._params if weights is None else weights
+        return as_optimizer(helper)._init(weights, self._model, self.key)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context(_Surroundings):
+    """What a hook may know during a step. Its trees are shaped like the model."""
+
+    _grads: Updates
+    _state: Any
+    _call: Call
+
+    @property
+    def weights(self) -> Params:
+        """The weights, in at least float32. Reading them makes `update` need them."""
+        self._call.need_params(self._stage)
+        return jax.tree.map(widen, self._params)
+
+    @property
+    def has_weights(self) -> bool:
+        """False if `update` was called without them."""
+        return self._call.has_params
+
+    @property
+    def count(self) -> Int[Array, ""]:
+        """How often the stage has run before."""
+        if not isinstance(self._state, AbstractCountedState):
+            raise TypeError(
+                f"{type(self._stage).__name__} reads the number of the step, so its "
+                "state must be an `AbstractCountedState`."
+            )
+        return self._state.count
+
+    @property
+    def t(self) -> Float[Array, ""]:
+        """The number of this step, from 1, as a float."""
+        return scalar(self.count, self._params) + 1
+
+    @property
+    def ages(self) -> PyTree:
+        """`t` for each leaf, which counts from when the leaf joined the run."""
+        return jax.tree.map_with_path(
+            lambda path, w: scalar(age(self._state, path), w) + 1, self._params
+        )
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """A random key, new at each step. See `Random`."""
+        kept = fields_of(self._state, Role.KEY).values()
+        data = next(iter(kept), None)
+        data = self._stage._key_data(None) if data is None else data
+        return jax.random.fold_in(as_key(data), self.count)
+
+    @property
+    def extra(self) -> Mapping[str, Any]:
+        """The call's keyword arguments, with those that make up the `objective`."""
+        return self._call.extra | self.objective._as_extra()
+
+    @property
+    def objective(self) -> Objective:
+        """The loss that the gradients belong to."""
+        params = only(self._params, leaves(self._grads))
+        return self._call.objective_for(self._stage, params)
+
+    @property
+    def decays(self) -> PyTree:
+        """For each leaf, a Python bool: whether `weight_decay` applies to it."""
+        paths = self._stage._decaying(self._params, self._model)
+        return jax.tree.map_with_path(lambda path, _: path in paths, self._params)
+
+    def steps(
+        self, directions: Updates, learning_rate: Any, weight_decay: Any = None
+    ) -> PyTree:
+        """A `Step` for each direction, with the decay where the stage's mask has it."""
+        if paths := self._stage._decaying(self._params, self._model):
+            self._call.need_params(self._stage)
+        return jax.tree.map_with_path(
+            lambda path, u: Step(
+                u, learning_rate, weight_decay if path in paths else None
+            ),
+            directions,
+        )
+
+    def update(
+        self,
+        helper: OptimizerLike,
+        grads: Updates,
+        state: OptState,
+        weights: Params = None,
+        **extra: Any,
+    ) -> tuple[Updates, OptState]:
+        """Run an optimizer on the side, and get its updates and its next state.
+
+        Args:
+            helper: One whose state came from `InitContext.init`.
+            grads: What it gets as gradients.
+            state: Its state. Mark its field with `state_of`.
+            weights: What it sees as weights; by default, the stage's.
+            **extra: In place of the extra arguments of these names.
+        """
+        call = self._call.wanting(Want.UPDATES)
+        if extra:
+            objective, rest = split_extra({**self.extra, **extra})
+            call = dataclasses.replace(call, objective=objective, extra=rest)
+        weights = self._params if weights is None else weights
+        return as_optimizer(helper)._apply(grads, state, weights, call)
+
+    def restarted(
+        self, helper: OptimizerLike, state: OptState, weights: Params = None
+    ) -> OptState:
+        """A fresh state in place of a helper's, but for its random numbers."""
+        weights = self._params if weights is None else weights
+        fresh = leaves(as_optimizer(helper)._init(weights, self._model, None))
+        # After a `migrate` the state may have more than a fresh one.
+        return jax.tree.structure(state).unflatten(
+            x
+            if declared.role is Role.KEY
+            else cast_like(fresh[path] if path in fresh else jnp.zeros_like(x), x)
+            for path, x, _, declared, _ in slots(state, weights)
+        )

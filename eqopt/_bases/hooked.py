@@ -1,0 +1,147 @@
+"""What the five public bases do alike, so that no author of a subclass has to."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar, get_origin
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from .._core.fields import hyperparameters, is_zero, resolve_schedules
+from .._core.layout import Layout
+from .._core.masks import Paths, chosen, mask_field, masks_of
+from .._core.node import Part
+from .._core.optimizer import AbstractSingleStream
+from .._core.random import as_key, key_data
+from .._core.state import (
+    AbstractCountedState,
+    AbstractState,
+    Role,
+    declarations,
+    fields_of,
+    increment,
+    zero_count,
+)
+from .._core.trees import leaves
+from .._core.views import Views, layouts
+from .._typing import KeyPath, Params, PyTree
+
+State = TypeVar("State")
+
+
+class AbstractHooked(AbstractSingleStream[State]):
+    """An optimizer that is written as public hooks.
+
+    The fields `learning_rate`, `weight_decay`, `mask`, `views` and `seed` are all
+    optional, and each takes effect by its name.
+
+    Attributes:
+        kinds: If it has `views`, the kinds of `Layout` that it reads as matrices.
+    """
+
+    kinds: ClassVar[tuple[str, ...]] = ("matrix",)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        hint = inspect.get_annotations(cls).get("mask", ClassVar[None])
+        default = vars(cls).get("mask", dataclasses.MISSING)
+        is_plain = not isinstance(default, dataclasses.Field | property)
+        if is_plain and get_origin(hint) not in (ClassVar, eqx.AbstractVar):
+            cls.mask = mask_field(default)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _optional_field(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name, default)
+
+    def _views(self) -> Views:
+        return self._optional_field("views", ())
+
+    def _layouts(self, params: Params, model: PyTree) -> dict[KeyPath, Layout]:
+        return layouts(self._views(), params, model)
+
+    def _matrices(self, params: Params, model: PyTree) -> dict[KeyPath, Layout]:
+        found = self._layouts(params, model)
+        return {path: x for path, x in found.items() if x.kind in self.kinds}
+
+    def _decaying(self, params: Params, model: PyTree) -> Paths:
+        """The leaves of `params` that `weight_decay` and `mask` apply to."""
+        paths = frozenset(leaves(params))
+        if (mask := self._optional_field("mask")) is not None:
+            paths &= chosen(mask, model)
+        return frozenset() if is_zero(self._optional_field("weight_decay")) else paths
+
+    def _mask_members(self, model: PyTree) -> dict[str, Paths]:
+        """The leaves that each of its masks picks. `None` picks all."""
+        masks = masks_of(self).items()
+        return {name: chosen(True if x is None else x, model) for name, x in masks}
+
+    def _before_init(self, model: PyTree) -> Self:
+        """`self` as its first step sees it. A mask that does not fit fails now."""
+        for mask in masks_of(self).values():
+            if mask is not None:
+                chosen(mask, model)
+        return resolve_schedules(self, zero_count())
+
+    def _at_step(self, state: Any) -> Self:
+        """`self` with its schedules replaced by their values, if `state` counts."""
+        is_counted = isinstance(state, AbstractCountedState)
+        return resolve_schedules(self, state.count) if is_counted else self
+
+    def _key_data(self, key: Array | None) -> Array:
+        key = as_key(key_data(self._optional_field("seed", 0))) if key is None else key
+        return jax.random.bits(key, (2,), jnp.uint32)
+
+    def _first_state(self, state: Any, key: Array | None) -> Any:
+        """A hook's first state, with what the library fills in."""
+        if not isinstance(state, AbstractState):
+            raise TypeError(
+                f"{type(self).__name__}: a state must be an `AbstractCountedState`, or "
+                f"another `AbstractState`, but is a {type(state).__name__}."
+            )
+        keys = fields_of(state, Role.KEY)
+        filled = {name: self._key_data(key) for name in keys if keys[name] is None}
+        if isinstance(state, AbstractCountedState):
+            filled["count"] = zero_count()
+        return dataclasses.replace(state, **filled)
+
+    def _next_state(self, new: Any, old: Any) -> Any:
+        """A hook's next state, likewise."""
+        if type(new) is not type(old):
+            raise TypeError(
+                f"{type(self).__name__} must return a {type(old).__name__} as its next "
+                f"state, but returned a {type(new).__name__}."
+            )
+        keys = fields_of(old, Role.KEY)
+        filled = {name: keys[name] for name in keys if getattr(new, name) is None}
+        if isinstance(old, AbstractCountedState):
+            filled |= {"count": increment(old.count), "start": old.start}
+        return dataclasses.replace(new, **filled)
+
+    def _helpers(self, state: State) -> Sequence[Part]:
+        found = []
+        for name, inner in fields_of(state, Role.INNER).items():
+            declared = declarations(type(state))[name]
+            if declared.optimizer != "inner":
+                helper = getattr(self, declared.optimizer)
+                found.append(Part(helper, inner, None, declared.group))
+        return found
+
+    def _readings(self, state: State) -> Mapping[str, ArrayLike]:
+        if not isinstance(state, AbstractCountedState):
+            return self.metrics(state)
+        last = resolve_schedules(self, jnp.maximum(state.count - 1, 0))
+        found: dict[str, ArrayLike] = {"steps": state.count}
+        if (rate := hyperparameters(last).get("learning_rate")) is not None:
+            found["learning_rate"] = rate
+        return {**found, **last.metrics(state)}
+
+    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+        has_views = self._optional_field("views") is not None
+        views = self._matrices(params, model) if has_views else {}
+        remarks = {path: [str(layout)] for path, layout in views.items()}
+        if not is_zero(self._optional_field("weight_decay")):
+            for path in leaves(params).keys() - self._decaying(params, model):
+                remarks.setdefault(path, []).append("no decay")
+        return {path: ", ".join(parts) for path, parts in remarks.items()}

@@ -1,0 +1,263 @@
+"""How a wrapper runs `inner`, and what it may then do with the result."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from .._core.arrays import cast_like, placed, widen
+from .._core.call import Want, no_direction
+from .._core.exact import read_exactly, write_exactly
+from .._core.node import Part
+from .._core.norm import all_finite
+from .._core.objective import Objective
+from .._core.slots import slots
+from .._core.step import merge
+from .._core.trees import each, leaves
+from .._core.walk import unfrozen, walk
+from .._typing import OptState, Params, PyTree, Updates
+from ..control import maybe_static_cond
+from .context import Context, InitContext
+
+Own = TypeVar("Own")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outcome:
+    """What a wrapper does to the weights, and the state that `inner` is left in.
+
+    A wrapper gets one from its context, and returns it, changed or not. Nothing is
+    written until then, so that a step stays one pass over memory.
+
+    Attributes:
+        inner_state: `inner`'s next state.
+    """
+
+    inner_state: OptState
+    _results: PyTree
+    _form: Want
+    _context: "WrapperContext"
+
+    @property
+    def weights(self) -> Params:
+        """The weights after it, in full precision, with holes for those left still."""
+        context = self._context
+        context._call.need_params(context._stage)
+        moved = context._call.wanting(self._form).moved(self._results, context._params)
+        return read_exactly(moved, context._part(self.inner_state), context._model)
+
+    @property
+    def steps(self) -> PyTree:
+        """A `Step` or a hole for each leaf, if the wrapper has `needs_step`.
+
+        A `Step` is a tuple, so give `each` the gradients first and the steps after.
+        """
+        if self._form is not Want.STEPS:
+            name = type(self._context._stage).__name__
+            raise TypeError(
+                f"{name} reads `steps`, so it must set `needs_step = True`."
+            )
+        return self._results
+
+    def with_steps(self, steps: PyTree) -> "Outcome":
+        """With these `Step`s, or plain updates, in place of all that it did."""
+        return dataclasses.replace(self, _results=steps, _form=Want.STEPS)
+
+    def with_weights(self, weights: Params, *, restart: bool = False) -> "Outcome":
+        """Ending at `weights`, where they have no hole. A careful write stores them.
+
+        Args:
+            weights: In full precision.
+            restart: Whether `inner` starts afresh from there.
+        """
+        context, state = self._context, self.inner_state
+        call, params = context._call, context._params
+        if restart:
+            start = eqx.combine(each(cast_like, weights, params), params)
+            state = context.restarted(context._inner.optimizer, state, start)
+        stored, state = write_exactly(weights, context._part(state), context._model)
+        results = merge(call.emit_weights(stored, params), self._finished())
+        return Outcome(state, results, call.want, context)
+
+    def _finished(self) -> PyTree:
+        """The results in the form that the wrapper was asked for."""
+        call, params = self._context._call, self._context._params
+        if self._form is Want.STEPS:
+            return call.emit(self._results, params)
+        return self._results
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WrapperInitContext(InitContext):
+    """What a wrapper's `init_state` may know, beside what any stage's may."""
+
+    _inner: Part
+
+    @property
+    def trained(self) -> Params:
+        """`weights` without those that `inner` freezes, which need no copy."""
+        return unfrozen(self.weights, walk(self._inner, self._model))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WrapperContext(Context):
+    """What a wrapper may know during a step, and its ways to run `inner`."""
+
+    _inner: Any
+    _form: Want
+
+    @property
+    def weights(self) -> Params:
+        """The weights in full precision, read through any careful write in `inner`."""
+        self._call.need_params(self._stage)
+        return read_exactly(self._params, self._inner, self._model)
+
+    @property
+    def trains(self) -> PyTree:
+        """For each leaf, a Python bool: false if `inner` freezes it."""
+        free = leaves(unfrozen(self._params, walk(self._inner, self._model)))
+        return jax.tree.map_with_path(lambda path, _: path in free, self._params)
+
+    def run(
+        self,
+        grads: Updates,
+        *,
+        objective: Objective | None = None,
+        weights: Params = None,
+        where: PyTree = None,
+    ) -> Outcome:
+        """Run `inner` once.
+
+        Args:
+            grads: What it gets as gradients.
+            objective: The loss that they belong to. By default it is the context's if
+                they are the wrapper's own gradients, and otherwise it is withdrawn.
+            weights: Where it steps from, if not from the model's weights.
+            where: For some leaves, a scalar bool. Where that is false the leaf and its
+                state stay as they are, as if its gradient were `None`.
+        """
+        if objective is None:
+            old, objective = leaves(self._grads), self.objective
+            if any(x is not old.get(path) for path, x in leaves(grads).items()):
+                objective = objective._withdrawn("changes the gradients")
+        call, state = self._call.about(objective), self._inner.state
+        apply, params = self._inner.optimizer._apply, self._params
+        if weights is None:
+            results, new = apply(grads, state, params, call.wanting(self._form))
+            outcome = Outcome(new, results, self._form, self)
+        else:
+            start, state = write_exactly(weights, self._inner, self._model)
+            whole = eqx.combine(start, params)
+            moved, new = apply(grads, state, whole, call.wanting(Want.WEIGHTS))
+            results = call.emit_weights(eqx.combine(moved, start), params)
+            outcome = Outcome(new, results, call.want, self)
+        return self._undone(outcome, leaves(where)) if leaves(where) else outcome
+
+    def skip(self) -> Outcome:
+        """The outcome of not running `inner`: nothing moves."""
+        holes = jax.tree.map(lambda _: None, self._params)
+        return Outcome(self._inner.state, holes, self._call.want, self)
+
+    def cond(
+        self,
+        pred: ArrayLike,
+        if_true: Callable[[], tuple[Outcome, Own]],
+        if_false: Callable[[], tuple[Outcome, Own]],
+    ) -> tuple[Outcome, Own]:
+        """Choose between two outcomes, each with a tree of the wrapper's own.
+
+        The write of the weights is inside the branch, so a skipped step touches no
+        memory. Only the leaves that `if_true` moves can move.
+        """
+        if self._call.want is Want.STEPS:
+            raise no_direction()
+
+        def packed(outcome: Outcome, own: Own) -> tuple[PyTree, OptState, Own]:
+            results = each(placed, outcome._finished(), self._params)
+            return results, outcome.inner_state, own
+
+        first = jax.jit(lambda: packed(*if_true()))
+        shapes = first.eval_shape()[0]  # has holes for the leaves frozen further in
+
+        def filled(shape: Any, weight: Array, result: Array | None) -> Array:
+            idle = self._idle(weight, shape.dtype)
+            return idle if result is None else cast_like(result, idle)
+
+        def second() -> tuple[PyTree, OptState, Own]:
+            results, state, own = packed(*if_false())
+            return each(filled, shapes, self._params, results), state, own
+
+        results, state, own = maybe_static_cond(
+            pred, lambda _: first(), lambda _: second(), None
+        )
+        return Outcome(state, results, self._call.want, self), own
+
+    def run_if(self, pred: ArrayLike, grads: Updates) -> Outcome:
+        """`run(grads)` if `pred`, which is one bool, and otherwise `skip()`."""
+        return self._unless_skipped(pred, lambda: self.run(grads))
+
+    def run_if_finite(
+        self, *, scale: Float[Array, ""] | None = None, anyway: ArrayLike = False
+    ) -> tuple[Outcome, Bool[Array, ""]]:
+        """Run `inner` if the gradients are finite, and say whether they were.
+
+        That includes any gradient that `inner` takes itself.
+
+        Args:
+            scale: What the loss was multiplied by. The gradients are divided by it.
+            anyway: Whether to run even if they are not finite.
+        """
+        grads, evaluations = self._grads, []
+        objective = self.objective._watched(lambda: evaluations.append(None))
+
+        def take() -> Outcome:
+            if scale is None:
+                return self.run(grads, objective=objective)
+            plain = unscaled(grads, scale)
+            return self.run(plain, objective=objective._scaled(scale, grads, plain))
+
+        finite = all_finite(grads)
+        outcome = self._unless_skipped(finite | anyway, take)
+        if evaluations:  # a gradient that was not finite has left a NaN behind
+            arrays = jax.tree.leaves((outcome._results, outcome.inner_state))
+            spoilt = [jnp.isnan(x).any() for x in arrays if eqx.is_inexact_array(x)]
+            finite &= ~jnp.array(spoilt, bool).any()
+            return self._unless_skipped(finite | anyway, lambda: outcome), finite
+        return outcome, finite
+
+    def _unless_skipped(self, pred: ArrayLike, take: Callable[[], Outcome]) -> Outcome:
+        return self.cond(pred, lambda: (take(), None), lambda: (self.skip(), None))[0]
+
+    def _part(self, inner_state: OptState) -> Part:
+        return self._inner._replace(state=inner_state)
+
+    def _idle(self, weight: Array, dtype: Any) -> Array:
+        """The result that leaves `weight` as it is."""
+        is_weight = self._call.want is Want.WEIGHTS
+        return weight if is_weight else jnp.zeros_like(weight, dtype)
+
+    def _undone(self, outcome: Outcome, flags: dict[Any, Array]) -> Outcome:
+        """`outcome`, but for the leaves whose flag is false."""
+        weights, state = leaves(self._params), self._inner.state
+
+        def result(path: Any, x: Array) -> Array:
+            if path not in flags:
+                return x
+            return jnp.where(flags[path], x, self._idle(weights[path], x.dtype))
+
+        news = jax.tree.leaves(outcome.inner_state)
+        arrays = (
+            jnp.where(flags[old.leaf], new, old.value) if old.leaf in flags else new
+            for old, new in zip(slots(state, self._params), news, strict=True)
+        )
+        results = jax.tree.map_with_path(result, outcome._finished())
+        state = jax.tree.structure(state).unflatten(arrays)
+        return Outcome(state, results, self._call.want, self)
+
+
+def unscaled(grads: Updates, scale: Float[Array, ""]) -> Updates:
+    return jax.tree.map(lambda g: widen(g) / scale.astype(widen(g).dtype), grads)

@@ -1,0 +1,132 @@
+"""What one optimizer knows of another: its traits, its parts, and how to run it."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import equinox as eqx
+from jaxtyping import Array, ArrayLike, Float
+
+from .._typing import KeyPath, OptState, Params, PyTree, Updates
+from .call import Call
+from .fields import AbstractChecked
+from .trees import nodes
+
+State = TypeVar("State")
+
+
+class Part(NamedTuple):
+    """An optimizer inside another, with its share of the state and the weights.
+
+    Attributes:
+        optimizer: `None` for leaves that are frozen.
+        group: The name of the branch, if the outer optimizer has branches.
+        is_optional: Whether the gradients sometimes go past it as they are.
+        is_flat: Whether it sees those weights joined into one vector.
+    """
+
+    optimizer: "AbstractNode[Any] | None"
+    state: OptState
+    params: Params
+    group: str | None = None
+    is_optional: bool = False
+    is_flat: bool = False
+
+
+class AbstractNode(AbstractChecked, Generic[State]):
+    """One node of a nesting of optimizers.
+
+    Tools and other optimizers ask it what they need to know, and know no classes. A
+    trait is a class attribute, or a property if it depends on the fields.
+
+    Attributes:
+        n_in: How many streams of updates it takes from a `Chain`'s stack.
+        n_out: How many it puts back.
+        flattenable: Whether it gives the same result on all leaves joined into one
+            vector, which allows `Flatten`.
+        descends: Whether it turns a gradient downhill; `None` if that is not known.
+        gives_step: Whether it can give its direction, rate and decay apart, as `Step`s.
+        evaluates_loss: Whether it calls the objective, and does not only read it. It is
+            then refused inside `MultiSteps`.
+        owns_weights: Whether it takes its result to be the next weights, so that no
+            stage may follow it.
+        gives_weights: Whether its result is the next weights, and not a change to
+            them. Only others like it may follow.
+        takes_detours: Whether it leaves the model, after some calls, at weights that
+            are no step of the training. No average may be outside it.
+        passes_gradients: Whether it may hand gradients on as they are.
+        guards: Whether it drops gradients that are not finite.
+    """
+
+    n_in: eqx.AbstractVar[int]
+    n_out: eqx.AbstractVar[int]
+
+    flattenable: ClassVar[bool] = False
+    descends: ClassVar[bool | None] = False
+    gives_step: ClassVar[bool] = False
+    evaluates_loss: ClassVar[bool] = False
+    owns_weights: ClassVar[bool] = False
+    gives_weights: ClassVar[bool] = False
+    takes_detours: ClassVar[bool] = False
+    passes_gradients: ClassVar[bool] = False
+    guards: ClassVar[bool] = False
+
+    # Whether it may take a gradient for each example, along a leading axis.
+    _reduces_examples: ClassVar[bool] = False
+    # Whether it only decides which stages a leaf meets, and so needs no mention.
+    _is_plumbing: ClassVar[bool] = False
+
+    def metrics(self, state: State) -> Mapping[str, ArrayLike]:
+        """This stage's values for `eqopt.metrics`, which adds the rate and count."""
+        return {}
+
+    def loss_scale(self, state: State) -> Float[Array, ""] | None:
+        """What this stage expects the loss to be multiplied by, if anything."""
+        return None
+
+    @abc.abstractmethod
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+        """The state for `params`, which is the part of `model` that it trains."""
+
+    @abc.abstractmethod
+    def _apply(
+        self, grads: Updates, state: State, params: Params, call: Call
+    ) -> tuple[PyTree, State]:
+        """The result in the form of `call.want`, with holes where leaves stay still."""
+
+    @abc.abstractmethod
+    def _carry(self, params: Params) -> Params:
+        """The weights that belong to the streams that come out."""
+
+    @abc.abstractmethod
+    def _check_streams(self, params: Params) -> None:
+        """Refuse `params` if this cannot stand alone as an optimizer for it."""
+
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+        """The optimizers directly inside this one, which the gradients go through."""
+        return ()
+
+    def _helpers(self, state: State) -> Sequence[Part]:
+        """Those that it runs on the side, on all weights that are not frozen."""
+        return ()
+
+    def _readings(self, state: State) -> Mapping[str, ArrayLike]:
+        """`metrics`, and what the base adds to them."""
+        return self.metrics(state)
+
+    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+        """What it does differently to some of its leaves, for `describe`."""
+        return {}
+
+    def _evaluated(self, state: State, params: Params, model: PyTree) -> Params | None:
+        """The weights to evaluate, with holes where they are the model's."""
+        return None
+
+    @property
+    def _title(self) -> str:
+        return type(self).__name__
+
+
+def within(optimizer: PyTree) -> list[AbstractNode[Any]]:
+    """`optimizer` and every optimizer inside it, outer ones first."""
+    return [x for x in nodes(optimizer).values() if isinstance(x, AbstractNode)]

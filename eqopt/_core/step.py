@@ -1,0 +1,43 @@
+"""One leaf's step, before it is written."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jaxtyping import Array
+
+from .._typing import PyTree
+from .arrays import cast_like, widen
+from .fields import is_zero
+
+
+class Step(NamedTuple):
+    """One leaf's step in its three parts: `-learning_rate * (direction + decay * w)`.
+
+    A rule returns one in place of a direction to use a rate or a decay of its own.
+
+    Attributes:
+        direction: Points uphill, as the gradient does.
+        learning_rate: A number, or an array that broadcasts against the weight.
+        weight_decay: Likewise, or `None` for no decay.
+    """
+
+    direction: Array
+    learning_rate: Any
+    weight_decay: Any = None
+
+    def update(self, weight: Array) -> Array:
+        """The change to `weight`."""
+        if is_zero(self.weight_decay):
+            return -self.learning_rate * self.direction
+        decay = self.weight_decay * widen(weight)
+        return -self.learning_rate * (self.direction + decay)
+
+
+def written(update: Array, weight: Array) -> Array:
+    """`weight + update`, rounded once."""
+    return cast_like(widen(weight) + update, weight)
+
+
+def merge(*results: PyTree) -> PyTree:
+    """Join the results for disjoint parts of a model."""
+    return eqx.combine(*results, is_leaf=lambda x: isinstance(x, Step))

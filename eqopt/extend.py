@@ -1,0 +1,133 @@
+"""Write an algorithm of your own, on the bases that eqopt's are written on.
+
+| base | you write |
+|---|---|
+| `AbstractRule` | one leaf's state and direction |
+| `AbstractMatrixRule` | one matrix's state and direction |
+| `AbstractTreeRule` | the whole tree's state and direction |
+| `AbstractTransform` | gradients to gradients; for one leaf, `AbstractLeafTransform` |
+| `AbstractWrapper` | what happens around another optimizer |
+
+Examples:
+    >>> import jax.numpy as jnp, eqopt
+    >>> from eqopt import extend
+    >>> class Halve(extend.AbstractTransform):
+    ...     def transform(self, grads, state, context):
+    ...         return extend.each(lambda g: g / 2, grads), state
+    >>> opt, w = eqopt.Chain(Halve(), eqopt.SGD(1.0)), jnp.ones(())
+    >>> print(opt.step(w, w, opt.init(w))[0])
+    0.5
+"""
+
+from ._bases.context import Context, InitContext
+from ._bases.leaf import AbstractLeafTransform, AbstractLeafwise, AbstractRule, Leaf
+from ._bases.matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
+from ._bases.outcome import Outcome, WrapperContext, WrapperInitContext
+from ._bases.transform import AbstractTransform
+from ._bases.tree import AbstractTreeRule
+from ._bases.wrapper import AbstractWrapper, WrapperState
+from ._core.arrays import cast_like, real_zeros_like, widen, zeros_like
+from ._core.bridge import as_optimizer
+from ._core.fields import (
+    AbstractChecked,
+    Decay,
+    Fraction,
+    Hyper,
+    Index,
+    NonNegative,
+    Positive,
+    Size,
+)
+from ._core.layout import Layout
+from ._core.masks import Mask, mask_field
+from ._core.node import within
+from ._core.norm import norm
+from ._core.numerics import abs2, debias, divide, ema, sqrt
+from ._core.objective import Objective
+from ._core.optimizer import AbstractOptimizer
+from ._core.scalars import dot
+from ._core.state import (
+    AbstractAnchoredState,
+    AbstractCountedState,
+    AbstractState,
+    Copy,
+    CountState,
+    Inner,
+    Precise,
+    Random,
+    Shared,
+    Summary,
+    increment,
+    state_of,
+    zero_count,
+)
+from ._core.step import Step
+from ._core.trees import each
+from ._core.views import Views, views_field
+from ._typing import OptState, Params, Updates
+
+__all__ = [
+    "AbstractAnchoredState",
+    "AbstractChecked",
+    "AbstractCountedState",
+    "AbstractLeafTransform",
+    "AbstractLeafwise",
+    "AbstractMatrixRule",
+    "AbstractMatrixState",
+    "AbstractOptimizer",
+    "AbstractRule",
+    "AbstractState",
+    "AbstractTransform",
+    "AbstractTreeRule",
+    "AbstractWrapper",
+    "Context",
+    "Copy",
+    "CountState",
+    "Decay",
+    "Fraction",
+    "Hyper",
+    "Index",
+    "InitContext",
+    "Inner",
+    "Layout",
+    "Leaf",
+    "Mask",
+    "Matrix",
+    "NonNegative",
+    "Objective",
+    "OptState",
+    "Outcome",
+    "Params",
+    "Positive",
+    "Precise",
+    "Random",
+    "Shared",
+    "Size",
+    "Step",
+    "Summary",
+    "Updates",
+    "Views",
+    "WrapperContext",
+    "WrapperInitContext",
+    "WrapperState",
+    "abs2",
+    "as_optimizer",
+    "cast_like",
+    "debias",
+    "divide",
+    "dot",
+    "each",
+    "ema",
+    "increment",
+    "mask_field",
+    "norm",
+    "real_zeros_like",
+    "refreshed",
+    "sqrt",
+    "state_of",
+    "views_field",
+    "widen",
+    "within",
+    "zero_count",
+    "zeros_like",
+]
