@@ -44,6 +44,13 @@ def tests(session: nox.Session) -> None:
     session.run(*PYTEST, *session.posargs)
 
 
+@nox.session
+def whole(session: nox.Session) -> None:
+    """Run the tests, with every cell of the grids that `tests` samples."""
+    install(session, "test")
+    session.run(*PYTEST, "--whole", *session.posargs)
+
+
 @nox.session(python="3.11")
 def oldest(session: nox.Session) -> None:
     """Run the core tests and the Optax clients at the lower bounds."""

@@ -1,0 +1,83 @@
+"""Every wrapper, as a function of its `inner`, beside its meaning in NumPy."""
+
+import functools
+
+import jax.numpy as jnp
+import optax
+
+import eqopt
+from eqopt import extend
+from tests.laws import meanings
+
+
+class BaseState(extend.AbstractCountedState):
+    mu: extend.Updates
+
+
+class Base(extend.AbstractTreeRule[BaseState]):
+    """The innermost stage, which reads the loss."""
+
+    learning_rate: extend.NonNegative
+    weight_decay: extend.NonNegative = 0.1
+
+    flattenable = True
+
+    def init_state(self, context):
+        return BaseState(extend.each(extend.zeros_like, context.weights))
+
+    def direction(self, grads, state, context):
+        mu = extend.each(lambda g, mu: (mu + g) / 2, grads, state.mu)
+        rate = self.learning_rate / (1 + context.objective.value)
+        return context.steps(mu, rate, self.weight_decay), BaseState(mu)
+
+
+def two_in_three(step):
+    return step % 3 < 2
+
+
+def bridged(inner):
+    return eqopt.from_optax(optax.chain(optax.identity(), eqopt.to_optax(inner)))
+
+
+def given(wrapper, *args, **kwargs):
+    return lambda inner: wrapper(inner, *args, **kwargs)
+
+
+WRAPPERS = {
+    "ApplyIfFinite": (eqopt.ApplyIfFinite, meanings.Guard),
+    "Average": (eqopt.Average, meanings.Average),
+    "bridged": (bridged, meanings.Same),
+    "Cautious": (eqopt.Cautious, meanings.Cautious),
+    "CautiousWeightDecay": (eqopt.CautiousWeightDecay, meanings.CautiousWeightDecay),
+    "clipped": (
+        functools.partial(eqopt.Chain, eqopt.ClipByGlobalNorm(100.0)),
+        meanings.Clip,
+    ),
+    "CompressState": (given(eqopt.CompressState, jnp.bfloat16), meanings.Same),
+    "ConditionallyMask": (
+        given(eqopt.ConditionallyMask, two_in_three),
+        meanings.ConditionallyMask,
+    ),
+    "ConditionallyTransform": (
+        given(eqopt.ConditionallyTransform, two_in_three),
+        meanings.ConditionallyTransform,
+    ),
+    "EMA": (given(eqopt.EMA, 0.8), meanings.EMA),
+    "Flatten": (eqopt.Flatten, meanings.Same),
+    "Freeze": (given(eqopt.Freeze, eqopt.select.path("b")), meanings.Freeze),
+    "Hyperball": (eqopt.Hyperball, meanings.Hyperball),
+    "Kahan": (eqopt.Kahan, meanings.Same),
+    "Lookahead": (given(eqopt.Lookahead, 4, 0.5), meanings.Lookahead),
+    "LossScale": (given(eqopt.LossScale, 4.0, 3), meanings.Guard),
+    "Masked": (given(eqopt.Masked, True), meanings.Same),
+    "MasterWeights": (eqopt.MasterWeights, meanings.Same),
+    "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
+    "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
+    "SAM": (eqopt.SAM, meanings.SAM),
+    "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
+    "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
+    "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
+}
+WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
+NEEDING_STEPS = {"Cautious", "CautiousWeightDecay", "Hyperball", "ScheduleFree"}
+GIVING_STEPS = NEEDING_STEPS - {"ScheduleFree"} | {"clipped", "CompressState", "Freeze"}
