@@ -4,6 +4,7 @@ import functools
 import glob
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .._core.state import AbstractCountedState
+from .._core.trees import is_none
 from .._typing import PyTree, checked
 from ._starts import with_starts
 from ._upgrade import added_fields, upgrading
@@ -80,13 +82,15 @@ def _records(tree: PyTree, root: jtu.KeyPath = ()) -> dict[str, Any]:
     return records
 
 
+def _form(x: Any) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
 def _header(tree: PyTree) -> dict[str, dict[str, Any]]:
     records = _records(tree)
     return {
         "classes": {name: type(node).__name__ for name, node in records.items()},
-        "arrays": {
-            name: f"{x.dtype}{list(x.shape)}" for name, x in _arrays(tree).items()
-        },
+        "arrays": {name: _form(x) for name, x in _arrays(tree).items()},
         "starts": {
             name: list(node.start)
             for name, node in records.items()
@@ -123,7 +127,7 @@ def _encode(name: str, x: Any) -> np.ndarray:
     return data if data.dtype.name in _NATIVE else data[..., None].view(np.uint8)
 
 
-def _decode(data: np.ndarray, like: Any) -> Any:
+def _decode(name: str, data: np.ndarray, like: Any) -> Any:
     if _is_key(like):
         return _place(
             jax.random.wrap_key_data(jnp.asarray(data), impl=_key_impl(like)), like
@@ -131,6 +135,17 @@ def _decode(data: np.ndarray, like: Any) -> Any:
     # Some files hold complex64 as itself.
     if like.dtype.name not in _NATIVE and data.dtype == np.uint8:
         data = data.view(like.dtype)[..., 0]
+    if (data.dtype, data.shape) != (like.dtype, like.shape):
+        raise ValueError(
+            f"The file is damaged: `{name}` holds {_form(data)}, but is recorded as "
+            f"{_form(like)}."
+        )
+    narrowed = jax.dtypes.canonicalize_dtype(like.dtype)
+    if narrowed != like.dtype and not isinstance(like, np.ndarray | np.generic):
+        raise ValueError(
+            f"`{name}` is {like.dtype}, which JAX would narrow to {narrowed}. Turn on "
+            "`jax_enable_x64`, or put a NumPy array in `like`."
+        )
     return _place(data, like)
 
 
@@ -161,6 +176,16 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def local_path(path: str | os.PathLike[str], argument: str = "path") -> Path:
+    # `Path` turns `gs://bucket` into `gs:/bucket`. One letter is a drive on Windows.
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(path)):
+        raise ValueError(
+            f"`{argument}` must be a local file, but is {os.fspath(path)}. For a "
+            "bucket, use Orbax, or mount it."
+        )
+    return Path(path)
+
+
 @checked
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write the arrays of `tree` to a safetensors file.
@@ -178,7 +203,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     eqopt.save(f"{folder}/run.safetensors", {"w": jnp.ones(2)})
     """
-    target = Path(path).resolve()
+    target = local_path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"`path` must name a file, but {path} is a directory.")
     tensors = {name: _encode(name, x) for name, x in _arrays(tree).items()}
@@ -241,7 +266,42 @@ def _read_header(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, An
     }
 
 
-def _read(path: Path, file: Any, saved: dict[str, Any], like: PyTree) -> PyTree:
+def _is_under(name: str, prefix: str) -> bool:
+    return not prefix or f"{name}.".startswith(f"{prefix}.")
+
+
+def _part(
+    path: Path, saved: dict[str, dict[str, Any]], prefix: str, like: PyTree
+) -> dict[str, dict[str, Any]]:
+    """The header of the tree at `prefix`, without what falls in the holes of `like`."""
+    if not any(_is_under(name, prefix) for name in saved["arrays"] | saved["classes"]):
+        tops = sorted({name.partition(".")[0] for name in saved["arrays"]})
+        raise ValueError(
+            f"`prefix` is {prefix!r}, but {path} has nothing there. Its paths begin "
+            f"with {', '.join(map(repr, tops[:8]))}."
+        )
+    holes = {
+        _name(at) for at, x in jax.tree.leaves_with_path(like, is_none) if x is None
+    }
+
+    def is_wanted(name: str) -> bool:
+        parts = name.split(".")
+        return holes.isdisjoint(".".join(parts[: n + 1]) for n in range(len(parts)))
+
+    def inside(entries: dict[str, Any]) -> dict[str, Any]:
+        found = {
+            name.removeprefix(prefix).removeprefix("." if prefix else ""): x
+            for name, x in entries.items()
+            if _is_under(name, prefix)
+        }
+        return {name: x for name, x in found.items() if is_wanted(name)}
+
+    return {kind: inside(entries) for kind, entries in saved.items()}
+
+
+def _read(
+    path: Path, file: Any, saved: dict[str, Any], prefix: str | None, like: PyTree
+) -> PyTree:
     wanted = _header(like)
     differences = _differences(saved["classes"], wanted["classes"])
     differences += _differences(saved["arrays"], wanted["arrays"])
@@ -255,13 +315,16 @@ def _read(path: Path, file: Any, saved: dict[str, Any], like: PyTree) -> PyTree:
         )
 
     def read(keys: jtu.KeyPath, x: Any) -> Any:
-        return _decode(file.get_tensor(_name(keys)), x) if _is_stored(x) else x
+        name = ".".join(filter(None, (prefix, _name(keys))))
+        return _decode(name, file.get_tensor(name), x) if _is_stored(x) else x
 
     return jax.tree.map_with_path(read, like)
 
 
 @checked
-def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
+def load(
+    path: str | os.PathLike[str], like: _Tree, *, prefix: str | None = None
+) -> _Tree:
     """Read a file written by `save`. No code in the file is run.
 
     Args:
@@ -269,6 +332,9 @@ def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
         like: A tree like the saved one, such as a fresh model and state. It gives the
             structure, the leaves that are not arrays, and each array's placement. Its
             arrays may be abstract, as from `eqx.filter_eval_shape`.
+        prefix: The dotted path of the part to read, such as `"model"` in a file from
+            `fit`. `like` is then like that part, and where it has `None`, the file's
+            arrays are left out.
 
     Returns:
         `like` with the file's arrays.
@@ -285,20 +351,20 @@ def load(path: str | os.PathLike[str], like: _Tree) -> _Tree:
         >>> tree["w"].tolist()
         [1.0, 1.0]
     """
-    path = Path(path)
+    path = local_path(path)
     path.open("rb").close()  # Python's errors name the file and the cause
     try:
         with safe_open(path, framework="np") as file:
             metadata = file.metadata() or {}
             saved = _read_header(path, metadata)
+            saved = saved if prefix is None else _part(path, saved, prefix, like)
             like = _with_starts(like, saved["starts"])
-            read = functools.partial(_read, path, file, saved)
+            read = functools.partial(_read, path, file, saved, prefix)
             if metadata["eqopt_format"] != "1":
                 return read(like)
 
             def is_saved(field: jtu.KeyPath) -> bool:
-                name = f"{_name(field)}."
-                return any(f"{key}.".startswith(name) for key in saved["arrays"])
+                return any(_is_under(key, _name(field)) for key in saved["arrays"])
 
             return upgrading(like, is_saved, read, _place)
     except (SafetensorError, KeyError, json.JSONDecodeError) as error:

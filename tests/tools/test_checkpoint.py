@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -12,6 +13,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from eqopt import Adam
 from eqopt._core.state import AbstractCountedState
 from eqopt._tools.checkpoint import load, save
 from tests.helpers import lenient
@@ -240,3 +242,41 @@ def test_arrays_are_placed_as_like_is(path):
     command = [sys.executable, "-W", "error", "-c", PLACED, path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_prefix_loads_one_part_without_what_falls_in_its_holes(tmp_path):
+    model, path = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(1)), tmp_path / "run"
+    state = Adam(0.1).init(model)
+    save(path, {"model": model, "model_2": jnp.ones(2), "state": state})
+    fresh = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(2))
+    assert eqx.tree_equal(load(path, fresh, prefix="model"), model)
+    assert load(path, jnp.zeros(2), prefix="model_2").tolist() == [1, 1]
+
+    def adapter(model):
+        return eqx.filter(model, lambda x: eqx.is_array(x) and x.ndim == 1)
+
+    loaded = load(path, adapter(fresh), prefix="model")
+    assert eqx.tree_equal(loaded, adapter(model))
+    with pytest.raises(ValueError, match="begin with 'model', 'model_2', 'state'"):
+        load(path, fresh, prefix="mod")
+    with pytest.raises(ValueError, match="does not fit"):
+        load(path, fresh, prefix="state")
+
+
+@pytest.mark.parametrize("call", [save, load])
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_is_refused(call, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="Orbax"):
+        call(kind("gs://bucket/run"), jnp.ones(2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_array_is_loaded_in_another_dtype(tmp_path):
+    save(path := tmp_path / "run", {"w": np.ones(2)})
+    with pytest.raises(ValueError, match="`w` is float64.*jax_enable_x64"):
+        load(path, {"w": jax.ShapeDtypeStruct((2,), np.float64)})
+    save(path, like := {"w": jnp.ones(2)})
+    path.write_bytes(path.read_bytes().replace(b'"F32"', b'"I32"'))
+    with pytest.raises(ValueError, match=r"`w` holds int32\[2\]"):
+        load(path, like)
