@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._typing import KeyPath, Params, PyTree
-from .trees import dotted
+from .trees import path_names
 
 if TYPE_CHECKING:
     _Count: TypeAlias = Int[Array, ""]
@@ -189,7 +189,14 @@ def increment(count: Int[Array, ""]) -> Int[Array, ""]:
     return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
 
 
+def start_of(state: AbstractCountedState, names: tuple[str, ...]) -> Any:
+    """The count at which a leaf joined. Its key is dotted, unless that is ambiguous."""
+    start = state.start or {}
+    return start.get(repr(names), start.get(".".join(names), 0))
+
+
 def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, ""]:
     """How often the stage has run since the leaf at `path` joined it."""
-    start = state.start.get(dotted(path)) if state.start else None
-    return state.count if start is None else state.count - start
+    return (
+        state.count - start_of(state, path_names(path)) if state.start else state.count
+    )

@@ -21,6 +21,10 @@ def dotted(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def path_names(path: KeyPath) -> tuple[str, ...]:
+    return tuple(dotted((key,)) for key in path)
+
+
 def quoted(path: KeyPath) -> str:
     """A path as an error message shows it."""
     return f"`{dotted(path)}`" if path else "the root"

@@ -5,11 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from .._core.slots import Slot, slots, states_in
-from .._core.state import AbstractCountedState, AbstractState
-from .._core.trees import dotted
+from .._core.state import AbstractCountedState, AbstractState, start_of
+from .._core.trees import path_names
 from .._precision.codec import is_quantized
 from .._typing import KeyPath, OptState
 
+Leaf = tuple[str, ...]
+"""A weight's path as names, which are the same for a field, a key and an index."""
 Slots = dict[tuple[str, ...], Slot]
 
 
@@ -20,7 +22,7 @@ class Memory:
     Attributes:
         kind: The name of its class, after `optax.` if that is a named tuple.
         shared: What it keeps for the whole model, apart from the count.
-        leaves: What it keeps for each leaf, by the leaf's dotted path.
+        leaves: What it keeps for each leaf, by the leaf's path.
     """
 
     path: KeyPath
@@ -28,22 +30,22 @@ class Memory:
     kind: str
     count: Slot | None
     shared: Slots
-    leaves: dict[str, Slots]
+    leaves: dict[Leaf, Slots]
 
-    @property
-    def starts(self) -> dict[str, Any]:
+    def start(self, leaf: Leaf) -> Any:
+        """The count at which `leaf` joined."""
         is_counted = isinstance(self.node, AbstractCountedState)
-        return (self.node.start or {}) if is_counted else {}
+        return start_of(self.node, leaf) if is_counted else 0
 
 
 def _memory(path: KeyPath, node: Any, own: list[Slot]) -> Memory:
     count, shared, leaves = None, {}, defaultdict(dict)
     for slot in own:
-        name = tuple(dotted((key,)) for key in slot.path[len(path) :])
+        name = path_names(slot.path[len(path) :])
         if name == ("count",):
             count = slot
         elif slot.leaf is not None:
-            leaves[dotted(slot.leaf)][name] = slot
+            leaves[path_names(slot.leaf)][name] = slot
         elif name[0] != "start" or not isinstance(node, AbstractCountedState):
             shared[name] = slot
     kind = type(node).__name__

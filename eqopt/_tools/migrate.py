@@ -18,13 +18,15 @@ from .._core.trees import dotted, leaves, quoted
 from .._precision.codec import is_quantized, load, store
 from .._precision.rounding import fold
 from .._typing import KeyPath, PyTree, checked, promoting
-from ._memories import Memory, Slots, memories
+from ._from_torch import Names, from_torch, is_from_torch
+from ._memories import Leaf, Memory, Slots, memories
 from ._starts import with_starts
 
 State = TypeVar("State")
 
-# Optax's states whose fields mean what ours do. A name alone does not promise that.
-_FROM_OPTAX = {
+# Others' states whose fields mean what ours do. A name alone does not promise that.
+_FOREIGN = {
+    "TorchAdamState": "AdamState",
     "optax.ScaleByAdamState": "AdamState",
     "optax.ScaleByLionState": "LionState",
     "optax.TraceState": "TraceState",
@@ -34,12 +36,12 @@ _FROM_OPTAX = {
     "optax.ConditionallyTransformState": "ConditionallyTransformState",
 }
 
-Donors = dict[Memory, dict[str, Memory]]
+Donors = dict[Memory, dict[Leaf, Memory]]
 """For each new stage, the old stage that each of its leaves comes from."""
 
 
 def _family(stage: Memory) -> str:
-    return _FROM_OPTAX.get(stage.kind, stage.kind)
+    return _FOREIGN.get(stage.kind, stage.kind)
 
 
 def _feeds(old: Memory, new: Memory) -> bool:
@@ -54,7 +56,7 @@ def _clashes(old: Slots, new: Slots) -> bool:
     return any(form(old[name].array) != form(new[name].array) for name in both)
 
 
-def _by_leaf(stages: list[Memory]) -> dict[tuple[str, str], list[Memory]]:
+def _by_leaf(stages: list[Memory]) -> dict[tuple[str, Leaf], list[Memory]]:
     holders = collections.defaultdict(list)
     for stage in stages:
         for leaf in stage.leaves:
@@ -69,10 +71,10 @@ def _donors(olds: list[Memory], news: list[Memory]) -> Donors:
         givers = before.get((family, leaf), [])
         if givers and len(givers) != len(takers):
             raise ValueError(
-                f"The leaf `{leaf}` has {len(givers)} of {family} in `state` and "
-                f"{len(takers)} in `like`, and nothing tells which is which. Migrate "
-                "the parts that belong together, as in `(like[0], migrate(state, "
-                "like[1]))`."
+                f"The leaf `{'.'.join(leaf)}` has {len(givers)} of {family} in `state` "
+                f"and {len(takers)} in `like`, and nothing tells which is which. "
+                "Migrate the parts that belong together, as in `(like[0], "
+                "migrate(state, like[1]))`."
             )
         pairs += [(leaf, *pair) for pair in zip(givers, takers, strict=False)]
     # A stage that keeps only a norm cannot see that its leaf has another shape.
@@ -115,7 +117,7 @@ def _predecessors(
     return found
 
 
-def _must_restart(old: Memory, new: Memory, donors: dict[str, Memory]) -> bool:
+def _must_restart(old: Memory, new: Memory, donors: dict[Leaf, Memory]) -> bool:
     return _clashes(old.shared, new.shared)
 
 
@@ -155,20 +157,23 @@ def _counts(
 
 
 def _starts(
-    new: Memory, count: np.ndarray, donors: dict[str, Memory]
+    new: Memory, count: np.ndarray, donors: dict[Leaf, Memory]
 ) -> dict[str, Array] | None:
     """When each leaf would have had to join to be as old as it is, unless at 0."""
     assert new.count is not None
-    starts = {}
+    starts, spelt = {}, collections.Counter(map(".".join, new.leaves))
     for leaf in new.leaves:
         if (old := donors.get(leaf)) is None:
             age = 0
         elif old.count is None:
             age = count
         else:
-            age = np.asarray(old.count.value) - np.asarray(old.starts.get(leaf, 0))
+            age = np.asarray(old.count.value) - np.asarray(old.start(leaf))
         if np.any(age != count):
-            starts[leaf] = _as(count - age, new.count.value)
+            key = ".".join(leaf)
+            starts[key if spelt[key] == 1 else repr(leaf)] = _as(
+                count - age, new.count.value
+            )
     if starts and not isinstance(new.node, AbstractCountedState):
         warnings.warn(
             f"{new.kind} has one count for all leaves, so the first steps of "
@@ -180,7 +185,7 @@ def _starts(
 
 
 def _carried(
-    new: Memory, predecessor: Memory | None, donors: dict[str, Memory]
+    new: Memory, predecessor: Memory | None, donors: dict[Leaf, Memory]
 ) -> dict[KeyPath, Any]:
     """The old arrays that `new` takes, by their new paths."""
     pairs = [(old.leaves[leaf], new.leaves[leaf]) for leaf, old in donors.items()]
@@ -231,19 +236,24 @@ def _describe(stages: list[Memory]) -> str:
 
 @checked
 @promoting
-def migrate(state: Any, like: State) -> State:
+def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
     """Carry what still fits from `state` into the fresh state `like`.
 
     Use it to unfreeze layers, add a head, move leaves between groups, add or remove a
-    wrapper or a stage, or take over from Optax's Adam, AdamW, SGD or Lion.
+    wrapper or a stage, or take over from Optax's Adam, AdamW, SGD or Lion, or from
+    PyTorch's Adam, AdamW or SGD.
 
     A leaf keeps its moments if it has the same path and shape, and meets the same
     algorithm. Any other leaf starts fresh, with a bias correction of its own, while
     the counts that schedules read go on.
 
     Args:
-        state: The state so far.
+        state: The state so far, or a PyTorch optimizer's `state_dict()`.
         like: The new optimizer's `init` of the model as it now is.
+        names: For PyTorch, each parameter's dotted path in the model, or `None` to
+            leave it out: a list in the optimizer's order, or a mapping or a function
+            from its name, or its index if it has none. Parameters with one path are
+            stacked in order. By default the names are the paths.
 
     Returns:
         A state with the dtypes and the placement of `like`, in buffers of its own.
@@ -262,8 +272,12 @@ def migrate(state: Any, like: State) -> State:
         >>> print(state.count, state.mu["head"], state.mu["body"], state.start["body"])
         1 0.1 0.0 1
     """
-    _check("state", state)
     _check("like", like)
+    if is_from_torch(state):
+        state = from_torch(state, like, names)
+    elif names is not None:
+        raise TypeError("`names` is only for a PyTorch optimizer's `state_dict()`.")
+    _check("state", state)
     olds, news = memories(state), memories(like)
     donors = _donors(olds, news)
     predecessors = _predecessors(olds, news, donors)

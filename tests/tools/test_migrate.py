@@ -287,3 +287,21 @@ def test_wrong_arguments():
         jax.jit(migrate)(state, state)
     with pytest.raises(ValueError, match="nothing in common"):
         migrate(state, PARAMS)
+
+
+def test_a_dotted_key_is_not_a_nested_one():
+    opt, flat, nested = eqopt.Adam(0.1), {"a.b": f32(1)}, {"a": {"b": f32(1)}}
+    _, state = run(opt, flat, [flat] * 5)
+    both = flat | nested
+    state = eqopt.migrate(state, opt.init(both))
+    assert state.mu["a.b"] > 0 and state.mu["a"]["b"] == 0
+    state = eqopt.migrate(state, opt.init(both))
+    # Under a constant gradient, a step is the rate only with the right correction.
+    assert_close(opt.step(both, both, state)[0], {"a.b": 0.9, "a": {"b": 0.9}}, 1e-5)
+
+
+def test_an_open_window_of_optax_keeps_its_weight():
+    tx, opt = optax.MultiSteps(optax.sgd(1.0), 3), eqopt.MultiSteps(eqopt.SGD(1.0), 3)
+    w, grads = jnp.zeros(1), [f32([x]) for x in (1, 2, 6)]
+    state = eqopt.migrate(run_optax(tx, w, grads[:2])[1], opt.init(w))
+    assert_close(run(opt, w, grads[2:], state)[0], [-3])
