@@ -59,6 +59,14 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     def __check_init__(self) -> None:
         check_not_owners(self.stages[:-1], "Make {} the last stage, or wrap the Chain.")
         for i, stage in enumerate(self.stages[:-1]):
+            setters = [x for x in within(self.stages[i + 1 :]) if x.gives_weights]
+            if setters and (found := [x for x in within(stage) if x.searches]):
+                raise ValueError(
+                    f"{type(found[0]).__name__} searches for its next weights without "
+                    f"knowing of {type(setters[0]).__name__}, and would not stay at a "
+                    "constrained optimum. Use a first-order optimizer, or write the "
+                    "constraint into the model."
+                )
             for last in (x for x in within(stage) if x.gives_weights):
                 later = (
                     x

@@ -7,6 +7,7 @@ tools see the guest.
 
 import contextlib
 import contextvars
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
@@ -28,6 +29,9 @@ from .trees import each, is_none, leaves, nodes, only
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
+
+# Extra arguments that the loops pass unasked, for which a stage may have no room.
+_OFFERED = {"aux", "flush", "microbatches", "weight"}
 
 
 def placeholder() -> PyTree:
@@ -147,6 +151,9 @@ class FromOptax(AbstractStage[Any]):
             return jnp.zeros_like(weight, dtype) if grad is None else grad.astype(dtype)
 
         extra = call.extra | call.objective_for(self, params)._as_extra()
+        takes = inspect.signature(self.tx.update).parameters
+        if not any(x.kind is x.VAR_KEYWORD for x in takes.values()):
+            extra = {k: x for k, x in extra.items() if k in takes or k not in _OFFERED}
         if extra.get("grad") is not None:
             extra["grad"] = each(fill, params, extra["grad"])
         weights = jax.tree.map(widen, params)

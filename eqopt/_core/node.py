@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .call import Call
@@ -33,6 +33,13 @@ class Part(NamedTuple):
     is_flat: bool = False
 
 
+class Window(NamedTuple):
+    """Whether a stage holds gradients that it has not stepped with, and their loss."""
+
+    is_open: Bool[Array, ""]
+    value: Float[Array, ""]
+
+
 class AbstractNode(AbstractChecked, Generic[State]):
     """One node of a nesting of optimizers.
 
@@ -48,6 +55,8 @@ class AbstractNode(AbstractChecked, Generic[State]):
         gives_step: Whether it can give its direction, rate and decay apart, as `Step`s.
         evaluates_loss: Whether it calls the objective, and does not only read it. It is
             then refused inside `MultiSteps`.
+        searches: Whether it picks the next weights by trying them, so that no stage
+            may then replace them.
         owns_weights: Whether it takes its result to be the next weights, so that no
             stage may follow it.
         gives_weights: Whether its result is the next weights, and not a change to
@@ -65,6 +74,7 @@ class AbstractNode(AbstractChecked, Generic[State]):
     descends: ClassVar[bool | None] = False
     gives_step: ClassVar[bool] = False
     evaluates_loss: ClassVar[bool] = False
+    searches: ClassVar[bool] = False
     owns_weights: ClassVar[bool] = False
     gives_weights: ClassVar[bool] = False
     takes_detours: ClassVar[bool] = False
@@ -82,6 +92,13 @@ class AbstractNode(AbstractChecked, Generic[State]):
 
     def loss_scale(self, state: State) -> Float[Array, ""] | None:
         """What this stage expects the loss to be multiplied by, if anything."""
+        return None
+
+    def last_evaluation(self, state: State) -> tuple[Array, Updates] | None:
+        """The loss and its conjugated gradient where the last step ended, if known.
+
+        `run` starts the next step from them when it is on the same loss.
+        """
         return None
 
     @abc.abstractmethod
@@ -109,6 +126,10 @@ class AbstractNode(AbstractChecked, Generic[State]):
     def _helpers(self, state: State) -> Sequence[Part]:
         """Those that it runs on the side, on all weights that are not frozen."""
         return ()
+
+    def _window(self, state: State) -> Window | None:
+        """Its window, which it ends when it gets the extra argument `flush=True`."""
+        return None
 
     def _readings(self, state: State) -> Mapping[str, ArrayLike]:
         """`metrics`, and what the base adds to them."""

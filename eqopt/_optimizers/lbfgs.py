@@ -8,6 +8,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from .._core.fields import is_zero
 from .._core.scalars import scalar
 from .._typing import PyTree
 from ..extend import (
@@ -138,6 +139,18 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
     @property
     def evaluates_loss(self) -> bool:
         return self.linesearch is not None
+
+    @property
+    def searches(self) -> bool:
+        return self.linesearch is not None
+
+    def last_evaluation(self, state: LBFGSState) -> tuple[Array, Updates] | None:
+        search = state.linesearch_state
+        # A decay moves the weights on from the point that was searched.
+        if search is None or not is_zero(self.weight_decay):
+            return None
+        value, grad = (optax.tree.get(search, name) for name in ("value", "grad"))
+        return None if value is None or grad is None else (value, each(jnp.conj, grad))
 
     def init_state(self, context: InitContext) -> LBFGSState:
         def memory(weight: Array) -> Array:

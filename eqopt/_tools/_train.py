@@ -1,6 +1,7 @@
 """One training step, as `make_step`, `run` and `fit` trace it."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,13 +13,12 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._bases.outcome import unscaled
-from .._core.bridge import FromOptax
 from .._core.checks import check_state
-from .._core.node import Part, within
+from .._core.node import Part
 from .._core.norm import norm
 from .._core.optimizer import AbstractOptimizer
-from .._core.trees import nodes, trainable
-from .._core.walk import is_read, journeys
+from .._core.trees import leaves, nodes, trainable
+from .._core.walk import is_read, journeys, walk
 from .._typing import KeyPath, PyTree
 from ._loss import Evaluation, Loss, Objective
 from ._microbatches import Inputs, is_layers
@@ -80,6 +80,28 @@ def _accepts(fn: Any, n_args: int, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def _recalled(
+    top: Part, model: PyTree, repeats: Array, evaluate: Callable[[], Evaluation]
+) -> Evaluation:
+    """A line search's last evaluation if it was at these weights, or a new one."""
+    acting = [
+        v for v in walk(top, model) if v.optimizer and not v.optimizer._is_plumbing
+    ]
+    # Any other stage may have moved the weights, and so may rounding to 16 bits.
+    if len(acting) != 1 or (opt := acting[0].optimizer) is None:
+        return evaluate()
+    is_rounded = any(w.dtype.itemsize < 4 for w in jax.tree.leaves(acting[0].params))
+    if is_rounded or (known := opt.last_evaluation(acting[0].state)) is None:
+        return evaluate()
+    fresh = jax.jit(evaluate)
+    like = fresh.eval_shape()
+    if like.extra or leaves(like.grads).keys() != leaves(known[1]).keys():
+        return fresh()
+    value, grads = known[0].astype(like.value.dtype), known[1]
+    old = like._replace(value=value, grads=grads, mean=grads)
+    return lax.cond(repeats & jnp.isfinite(value), lambda: old, fresh)
+
+
 class Stepped(NamedTuple):
     """The result of a step. `grad` is the unscaled gradient of `value`."""
 
@@ -115,7 +137,9 @@ class Trainer(eqx.Module):
         state: PyTree,
         inputs: Inputs,
         extra: dict[str, Any],
+        repeats: Array | None = None,
     ) -> Stepped:
+        """`repeats` is true if the last step was on this loss, and ended at `model`."""
         opt, (weights, layers), (args, kwargs) = self.opt, split_pair(model), inputs
         check_trainable(weights)
         if not self.loss.per_example:
@@ -145,12 +169,18 @@ class Trainer(eqx.Module):
 
         objective = Objective(loss, None if takes_pair else layers, inputs)
         scale = find_scale(opt, state)
-        found: Evaluation = objective.evaluate(trained, paths, scale)
+        if repeats is None or loss.has_aux or layers is not None:
+            found = objective.evaluate(trained, paths, scale)
+        else:
+            found = _recalled(
+                Part(opt, state, trainable(trained)),
+                trained,
+                repeats,
+                lambda: objective.evaluate(trained, paths, scale),
+            )
         grad = found.mean if scale is None else unscaled(found.mean, scale)
         given = found.extra | dict(value=found.value, grad=grad, value_fn=objective)
-        strict = [x.tx.update for x in within(opt) if isinstance(x, FromOptax)]
-        strict = [f for f in strict if _accepts(f, 3, given)]
-        if loss.has_aux and all(_accepts(f, 3, given | {"aux": 0}) for f in strict):
+        if loss.has_aux:
             given["aux"] = found.aux
         trained, state = opt.step(found.grads, trained, state, **given | extra)
         weights = trained[0] if is_whole else trained

@@ -64,7 +64,8 @@ def _run(
     @jax.jit
     def step(carry: Packed, i: Array) -> tuple[Packed, Packed, Array]:
         model, state = carry.unpack()
-        new = trainer.step(model, state, trainer.inputs(batch(i), i), {})
+        repeats = i > 0 if batches is None and trainer.key is None else None
+        new = trainer.step(model, state, trainer.inputs(batch(i), i), {}, repeats)
         logs = {"step": i + 1} | trainer.logs(state, new)
         ends = False if until is None else until({"grad_norm": norm(new.grad)} | logs)
         if jnp.shape(ends) != ():

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .._core.fields import POSITIVE, Schedule
+from .._core.node import Window
 from .._core.scalars import scalar
 from .._core.state import Accumulator, Declaration, Role, upgraded
 from .._core.trees import dotted, is_none
+from .._core.windows import any_open, windows
 from .._precision.codec import Stored, is_compressed, load, store
 from .._precision.rounding import fold
 from .._typing import KeyPath, PyTree
@@ -26,6 +28,7 @@ from ..extend import (
     WrapperContext,
     WrapperInitContext,
     cast_like,
+    divide,
     each,
     increment,
     within,
@@ -43,8 +46,13 @@ def _no_count(state: "MultiStepsState") -> Array:
     return jnp.zeros_like(state.mini_step)
 
 
+def _no_weight(state: "MultiStepsState") -> Array:
+    return _no_value(state) - 1
+
+
 # What format version 1 lacks, and Optax's state too.
 _Value: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_value)]
+_Weight: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_weight)]
 _Count: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_count)]
 
 
@@ -58,7 +66,8 @@ class MultiStepsState(AbstractState):
             since zeroing it would cost a pass over memory.
         skip_state: What `should_skip_update_fn` returned last.
         acc_value: The mean or sum of the window's losses.
-        num_values: How many of its calls gave one.
+        acc_weight: The sum of its calls' weights, or -1 if each counts as 1.
+        value_weight: That of the calls that gave a loss.
         skipped: How many gradients were rejected in all.
         skipped_in_a_row: How many of the latest were.
     """
@@ -70,7 +79,8 @@ class MultiStepsState(AbstractState):
     skip_state: Shared[PyTree] = ()
     _: KW_ONLY
     acc_value: _Value = None
-    num_values: _Count = None
+    acc_weight: _Weight = None
+    value_weight: _Value = None
     skipped: _Count = None
     skipped_in_a_row: _Count = None
 
@@ -80,6 +90,10 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
 
     The loss, `value`, is accumulated as they are. A gradient of `None` counts as zero,
     and a leaf that has no other in a whole window stays still.
+
+    The extra argument `weight`, such as a number of tokens, is a call's share in the
+    mean. With a weight of 0 its gradient is left out, even if that is NaN. `flush` ends
+    a window early.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -174,19 +188,29 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             found["num_not_finite"] = state.skip_state["num_not_finite"]
         return found
 
-    def _added(self, acc: Array, x: Array, n: Array) -> Array:
-        """The mean or sum `acc` of `n` things, with `x` among them."""
-        share = (1 / (n + 1).astype(acc.real.dtype)).astype(acc.dtype)
+    def _window(self, state: MultiStepsState) -> Window:
+        return Window(state.mini_step > 0, state.acc_value)
+
+    def _added(self, acc: Array, x: Array, before: Array, weight: Array) -> Array:
+        """The mean or sum `acc`, whose weight is `before`, with `x` in it."""
+        share = divide(weight, before + weight).astype(acc.dtype)
         x = x.astype(acc.dtype)
         new = acc + (x - acc) * share if self.use_grad_mean else acc + x
         # Selecting, not scaling by zero, so that a NaN does not outlive its window.
-        return cast_like(jnp.where(n == 0, x, new), acc)
+        first = jnp.where(weight > 0, x, 0)
+        return cast_like(
+            jnp.where(before == 0, first, jnp.where(weight > 0, new, acc)), acc
+        )
 
     def _accumulate(
         self, grads: Updates, state: MultiStepsState, context: WrapperContext
     ) -> tuple[Outcome, MultiStepsState]:
         n, k, objective = state.mini_step, self.every_k_schedule, context.objective
         k = k(state.gradient_step) if callable(k) else k
+        extra = context._call.extra
+        flushes = extra.get("flush") is True
+        weight = _weight(extra.get("weight"), state.acc_weight)
+        before = jnp.where((n == 0) | (state.acc_weight < 0), n, state.acc_weight)
 
         def add(
             path: KeyPath, grad: Array | None, old: Stored, trains: bool, dtype: Any
@@ -194,16 +218,18 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             if grad is None and not trains:
                 return None
             acc = load(old, dtype)
-            new = self._added(acc, jnp.zeros_like(acc) if grad is None else grad, n)
+            grad = jnp.zeros_like(acc) if grad is None else grad
+            new = self._added(acc, grad, before, weight)
             if not is_compressed(old):
                 return new
             return store(new, old, fold(state.gradient_step, n, dotted(path)))
 
         olds = state.acc_grads, context.trains, context.dtypes
         added = jax.tree.map_with_path(add, grads, *olds, is_leaf=is_none)
-        value, values = state.acc_value, jnp.where(n == 0, 0, state.num_values)
+        value, valued = state.acc_value, jnp.where(n == 0, 0, state.value_weight)
         if objective.has("value"):
-            value, values = self._added(value, objective.value, values), values + 1
+            value = self._added(value, objective.value, valued, weight)
+            valued += weight
 
         def take() -> tuple[Outcome, None]:
             # Loaded in the branch, or a compressed window would be copied as float32.
@@ -215,21 +241,44 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             pooled = objective.pooled(value if objective.has("value") else None, window)
             # A leaf without a gradient now may have had one earlier in the window.
             had_one = each(
-                lambda x, g: (x != 0).any() if g is None else None, window, grads
+                lambda x, g: (
+                    (x != 0).any() if g is None or (flushes and not inside) else None
+                ),
+                window,
+                grads,
             )
-            outcome = context.run(
+            # A MultiSteps further in needs the window's weight, and to hear of a flush.
+            told = {name: x for name, x in extra.items() if inside or name != "flush"}
+            if extra.get("weight") is not None:
+                told["weight"] = (before + weight) / jnp.asarray(k).astype(weight.dtype)
+            call = dataclasses.replace(context._call, extra=told)
+            outcome = dataclasses.replace(context, _call=call).run(
                 window, objective=pooled if self._pools else objective, where=had_one
             )
             return outcome, None
 
-        is_last = n + 1 >= k
-        outcome, _ = context.cond(is_last, take, lambda: (context.skip(), None))
+        # A flush is no call of its own, unless it brings a window from further out.
+        inside = windows(context._inner, context._model) if flushes else []
+        is_last = (n > 0) | (weight > 0) if flushes else n + 1 >= k
+        outcome, _ = context.cond(
+            is_last | any_open(inside), take, lambda: (context.skip(), None)
+        )
         ended = jnp.where(is_last, increment(state.gradient_step), state.gradient_step)
         return outcome, dataclasses.replace(
             state,
-            mini_step=jnp.where(is_last, 0, n + 1),
+            mini_step=jnp.where(is_last | flushes, 0, n + 1),
             gradient_step=ended,
             acc_grads=eqx.combine(added, state.acc_grads),
             acc_value=value,
-            num_values=values,
+            acc_weight=before + weight,
+            value_weight=valued,
         )
+
+
+def _weight(given: ArrayLike | None, like: Array) -> Array:
+    if given is not None and jnp.shape(given) != ():
+        raise ValueError(
+            f"MultiSteps: `weight` must be a scalar, but has shape {jnp.shape(given)}. "
+            "Take its sum."
+        )
+    return jnp.asarray(1 if given is None else given).astype(like.dtype)

@@ -104,3 +104,33 @@ def test_it_goes_on_from_a_state_with_layers_aux_and_microbatches():
 def test_wrong_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(bowl, f32(0), SGD(0.1), **options)
+
+
+@pytest.mark.parametrize(
+    ("opt", "reuses"),
+    [
+        (eqopt.Freeze(eqopt.LBFGS(), eqopt.select.path("b")), True),
+        (eqopt.Chain(eqopt.LBFGS(), eqopt.Scale(0.5)), False),
+        (eqopt.LBFGS(weight_decay=0.1), False),
+    ],
+)
+def test_a_line_searchs_last_evaluation_starts_the_next_step(opt, reuses, x64):
+    def loss(w):
+        jax.debug.callback(lambda: calls.append(None))
+        return jnp.sum(jnp.logspace(-2, 0, 40) * abs(w["z"] - 1j - w["b"]) ** 2)
+
+    w, calls = {"z": jnp.zeros(40, complex), "b": jnp.ones(())}, []
+    found, _, history = run(loss, w, opt, steps=30)
+    jax.effects_barrier()
+    evaluations, calls[:] = len(calls), []
+    expected, _, every = run(lambda w, _: loss(w), w, opt, jnp.zeros(30))
+    jax.effects_barrier()
+    assert_close((found, history["loss"]), (expected, every["loss"]), 1e-9)
+    assert len(calls) - evaluations == (29 if reuses else 0)
+    assert not reuses or evaluations <= 32
+
+
+def test_a_projection_after_a_line_search_is_refused():
+    box = eqopt.Project(optax.projections.projection_non_negative)
+    with pytest.raises(ValueError, match="LBFGS .* Project"):
+        eqopt.Chain(eqopt.LBFGS(), box)
