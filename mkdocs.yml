@@ -50,6 +50,7 @@ nav:
       - averaging.md
       - precision.md
       - fit.md
+      - watching.md
       - sharding.md
       - checkpoints.md
   - For researchers:

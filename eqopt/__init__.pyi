@@ -117,6 +117,7 @@ from ._tools.checkpoint import save as save
 from ._tools.describe import describe as describe
 from ._tools.eval_params import eval_params as eval_params
 from ._tools.fit import fit as fit
+from ._tools.flush import flush as flush
 from ._tools.loss_scale import loss_scale as loss_scale
 from ._tools.make_step import make_step as make_step
 from ._tools.metrics import metrics as metrics
@@ -131,6 +132,7 @@ from ._transforms.decay import AddDecayedWeights as AddDecayedWeights
 from ._transforms.ema import ScaleByEMA as ScaleByEMA
 from ._transforms.global_norm import ClipByGlobalNorm as ClipByGlobalNorm
 from ._transforms.noise import AddNoise as AddNoise
+from ._transforms.noise_scale import NoiseScale as NoiseScale
 from ._transforms.normalize import Normalize as Normalize
 from ._transforms.project import Project as Project
 from ._transforms.reduce_on_plateau import ReduceOnPlateau as ReduceOnPlateau
@@ -140,6 +142,7 @@ from ._transforms.scale import ScaleBySchedule as ScaleBySchedule
 from ._transforms.trust_ratio import ScaleByTrustRatio as ScaleByTrustRatio
 from ._transforms.unitwise import AdaptiveGradClip as AdaptiveGradClip
 from ._transforms.unitwise import Centralize as Centralize
+from ._transforms.zclip import ZClip as ZClip
 from ._transforms.zero_nans import ZeroNaNs as ZeroNaNs
 from ._wrappers.apply_if_finite import ApplyIfFinite as ApplyIfFinite
 from ._wrappers.apply_if_finite import ApplyIfFiniteState as ApplyIfFiniteState
@@ -161,6 +164,7 @@ from ._wrappers.lookahead import Lookahead as Lookahead
 from ._wrappers.loss_scale import LossScale as LossScale
 from ._wrappers.masked import Masked as Masked
 from ._wrappers.masked import MaskedState as MaskedState
+from ._wrappers.monitor import Monitor as Monitor
 from ._wrappers.multi_steps import MultiSteps as MultiSteps
 from ._wrappers.multi_steps import MultiStepsState as MultiStepsState
 from ._wrappers.sam import SAM as SAM
@@ -169,3 +173,4 @@ from ._wrappers.shard_state import ShardState as ShardState
 from ._wrappers.skip import ShouldSkipUpdateFunction as ShouldSkipUpdateFunction
 from ._wrappers.skip import skip_large_updates as skip_large_updates
 from ._wrappers.skip import skip_not_finite as skip_not_finite
+from ._wrappers.skip_spikes import SkipSpikes as SkipSpikes

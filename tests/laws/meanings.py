@@ -77,6 +77,17 @@ class Guard(Same):
         return self.inner.step(w, g, loss) if np.isfinite(norm(g)) else w
 
 
+class SkipSpikes(Same):
+    recent = ()
+
+    def step(self, w, g, loss):
+        window, now = np.array(self.recent[-16:]), (loss.value, norm(g))
+        self.recent = (*self.recent, now)
+        if len(window) >= 7 and any(now > window.mean(0) + 6 * window.std(0, ddof=1)):
+            return w
+        return self.inner.step(w, g, loss)
+
+
 class Clip(Same):
     def clipped(self, g, loss):
         def clip(g):

@@ -25,8 +25,10 @@ BEFORE_SCALE = {
     "bridged",
     "clipped",
     "Masked",
+    "Monitor",
     "opaque",
     "SAM",
+    "SkipSpikes",
 }
 
 
@@ -39,7 +41,7 @@ def is_refused(outer, inner, dtype):
         or (outer in BEFORE_SCALE and inner == "LossScale")
         or (
             outer == "Flatten"
-            and inner in {"Cautious", "Freeze", "Hyperball", "ShardState"}
+            and inner in {"Cautious", "Freeze", "Hyperball", "Monitor", "ShardState"}
         )
         or (outer == "Flatten" and inner in WRITES and dtype == "bfloat16")
         or ("ConditionallyTransform" in (outer, inner) and outer != "bridged")

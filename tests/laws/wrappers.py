@@ -71,11 +71,13 @@ WRAPPERS = {
     "LossScale": (given(eqopt.LossScale, 4.0, 3), meanings.Guard),
     "Masked": (given(eqopt.Masked, True), meanings.Same),
     "MasterWeights": (eqopt.MasterWeights, meanings.Same),
+    "Monitor": (given(eqopt.Monitor, 2), meanings.Same),
     "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
     "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
     "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
+    "SkipSpikes": (given(eqopt.SkipSpikes, 16), meanings.SkipSpikes),
     "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}

@@ -137,3 +137,22 @@ def test_a_batch_that_cannot_be_split_is_refused(options, args, message):
     opt, w = SGD(0.1), f32(0)
     with pytest.raises((TypeError, ValueError), match=message):
         make_step(lambda w, *_: w, opt, **options)(w, opt.init(w), *args)
+
+
+def test_the_noise_scale_is_the_variance_over_the_squared_mean():
+    """Each token's gradient has the mean 0.5 and the variance 4, in 64 dimensions."""
+
+    def batch(step):
+        noise, lengths = jax.random.split(jax.random.fold_in(jax.random.key(0), step))
+        mask = jnp.arange(6)[None] < jax.random.randint(lengths, (8, 1), 0, 7)
+        return {"x": 0.5 + 2 * jax.random.normal(noise, (8, 6, 64)), "mask": mask}
+
+    def loss(w, batch):
+        return jnp.sum(batch["x"] @ w, where=batch["mask"]) / count(batch)
+
+    opt = eqopt.LossScale(
+        eqopt.Chain(eqopt.ClipByGlobalNorm(0.1), eqopt.NoiseScale(), SGD(0.1))
+    )
+    options = dict(steps=300, microbatches=8, weight=count)
+    history = eqopt.run(loss, jnp.zeros(64), opt, batch, **options)[2]
+    assert abs(history["noise_scale"][-1] / 16 - 1) < 0.05
