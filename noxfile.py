@@ -13,7 +13,17 @@ nox.options.sessions = ["lint", "typecheck", "tests"]
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", "-q"
-BENCHMARKS = ["steps", "leaves", "zoo", "matrix", "precision", "precision_loss", "race"]
+BENCHMARKS = [
+    "steps",
+    "leaves",
+    "zoo",
+    "matrix",
+    "precision",
+    "precision_loss",
+    "race",
+    "loops",
+    "watching",
+]
 CORE = [
     "tests/clients",
     "tests/combinators",

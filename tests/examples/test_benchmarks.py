@@ -17,10 +17,11 @@ from tests.helpers import assert_close, problem
 NAMES = ["leaves", "matrix", "precision", "precision_loss", "race", "steps", "zoo"]
 
 
-@pytest.mark.parametrize("name", [*NAMES, "compiled"])
+@pytest.mark.parametrize("name", [*NAMES, "compiled", "loops", "watching"])
 def test_a_trial_run_prints_a_table(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    importlib.import_module(name).main(["--quick"])
+    with jax.numpy_dtype_promotion("standard"):  # for Optax
+        importlib.import_module(name).main(["--quick"])
     assert "JAX" in capsys.readouterr().out
 
 

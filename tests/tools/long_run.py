@@ -1,5 +1,6 @@
 """The training job of `test_long_runs.py`, which also starts it as a program."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -50,6 +51,31 @@ def fit(steps, **options):
     return eqopt.fit(loss, weights(), OPT, batch, **options)
 
 
+class Shuffled:
+    """A loader of 7 batches, in a new order each epoch."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return map(batch, self.rng.permutation(7))
+
+
+def fit_epochs(**options):
+    options |= dict(epochs=4, key=jax.random.key(0), progress=False)
+    return eqopt.fit(loss, weights(), OPT, Shuffled(), **options)
+
+
+def signal_at(step, number):
+    """A callback that sends its own process a signal."""
+
+    def send(model, state, logs):
+        if logs["step"] == step:
+            os.kill(os.getpid(), number)
+
+    return send
+
+
 def train(model, state, start, stop, opt=OPT):
     step = eqopt.make_step(loss, opt)
     for i in range(start, stop):
@@ -88,10 +114,28 @@ def die_at_random(folder, seed):
     fit(10**6, checkpoint=folder / "run", checkpoint_every=1, callback=arm)
 
 
+def interrupt(folder):
+    """Stop one run three times: within an epoch, at the end of one, and by a kill."""
+    stops = (5, signal.SIGINT), (14, signal.SIGTERM), (17, signal.SIGKILL)
+    for step, number in stops:
+        if (pid := os.fork()) == 0:
+            try:
+                fit_epochs(
+                    checkpoint=folder / "run",
+                    checkpoint_every=8,
+                    log_every=1,
+                    callback=signal_at(step, number),
+                )
+            except KeyboardInterrupt:
+                os._exit(130)
+            os._exit(0)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert code == (130 if number == signal.SIGINT else -number)
+        (folder / f"after-{step}").write_bytes((folder / "run").read_bytes())
+
+
 def crash_often(folder, times):
     """Fork each run before JAX has started, which saves importing it again."""
-    jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for seed in range(int(times)):
         if (pid := os.fork()) == 0:
             die_at_random(folder, seed)
@@ -99,9 +143,7 @@ def crash_often(folder, times):
         (folder / f"after-{seed}").write_bytes((folder / "run").read_bytes())
 
 
-def one_of_two(folder, port, rank):
-    import orbax.checkpoint as ocp
-
+def join(port, rank):
     jax.config.update("jax_num_cpu_devices", 1)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
@@ -111,6 +153,48 @@ def one_of_two(folder, port, rank):
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
+
+
+def fit_together(spec, **options):
+    """11 steps on two processes, with the rows and `aux` split between them."""
+    model = on_mesh((2, 1), spec)
+    rows = NamedSharding(model["w"].sharding.mesh, P("x"))
+    return eqopt.fit(
+        lambda model, x: (loss(model, x), 2 * x),
+        model,
+        OPT,
+        lambda step: jax.device_put(batch(step), rows),
+        steps=11,
+        has_aux=True,
+        log_every=1,
+        progress=False,
+        **options,
+    )
+
+
+def stop_together(folder, port, rank):
+    """One process gets each signal, and both must save and end."""
+    join(port, rank)
+    with contextlib.suppress(KeyboardInterrupt):
+        callback = signal_at(4, signal.SIGINT) if rank == "1" else None
+        fit_together(P(), checkpoint=folder / "replicated", callback=callback)
+        raise AssertionError("Ctrl-C did not end the run")
+    callback = signal_at(5, signal.SIGTERM) if rank == "0" else None
+    fit_together(P("x"), checkpoint=folder / "split", callback=callback)
+
+
+def resume_together(folder, port, rank):
+    import orbax.checkpoint as ocp
+
+    join(port, rank)
+    for name, spec, first in ("replicated", P(), 5), ("split", P("x"), 6):
+        *resumed, history = fit_together(spec, checkpoint=folder / name)
+        assert history["step"][0] == first
+        assert np.array_equal(history["aux"][-1], 2 * batch(10))
+        pairs = map(jax.tree.leaves, (resumed, fit_together(spec)[:2]))
+        for x, y in zip(*pairs, strict=True):
+            assert np.array_equal(x.addressable_data(0), y.addressable_data(0))
+
     model = on_mesh((2, 1), P("x"))
     model, state = train(model, OPT.init(model), 0, 4)
     assert not state.inner_state.acc_grads["w"].is_fully_addressable
@@ -122,4 +206,8 @@ if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)  # as in the tests
     jax.config.update("jax_default_matmul_precision", "highest")
     job, folder, *arguments = sys.argv[1:]
-    {"crash": crash_often, "two": one_of_two}[job](Path(folder), *arguments)
+    if job in ("crash_often", "interrupt"):  # one writer at a time
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    globals()[job](Path(folder), *arguments)

@@ -1,4 +1,8 @@
+import contextlib
 import itertools
+import signal
+import tracemalloc
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -6,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
 import eqopt
 from tests.helpers import lenient
@@ -133,11 +138,17 @@ def test_the_bar_shows_loss_and_metrics(capsys):
         eqopt.ApplyIfFinite(eqopt.SGD(0.1)),
         eqopt.LossScale(eqopt.SGD(0.1)),
         eqopt.MultiSteps(eqopt.SGD(0.1), 2, True, eqopt.skip_not_finite),
+        eqopt.MultiSteps(
+            eqopt.SGD(0.1),
+            2,
+            True,
+            partial(eqopt.skip_large_updates, max_squared_norm=1),
+        ),
     ],
 )
 def test_it_stops_when_every_step_is_skipped(opt):
     with pytest.raises(FloatingPointError, match="step 50: the last 50 .* skipped"):
-        fit(lambda w, _: jnp.sqrt(w), f32(0), opt, itertools.repeat(None))
+        fit(lambda w, _: jnp.sqrt(w), f32(0), opt, itertools.repeat(None, 99))
 
 
 def test_it_stops_when_the_loss_is_lost():
@@ -145,14 +156,221 @@ def test_it_stops_when_the_loss_is_lost():
         fit(square, f32(0), eqopt.SGD(0.25), itertools.repeat(f32(np.nan)))
 
 
-def test_nan_weights_do_not_replace_a_checkpoint(tmp_path):
+@pytest.mark.parametrize(
+    ("opt", "bad", "message", "end"),
+    [
+        (eqopt.SGD(0.25), np.nan, "`w` holds NaN", 3),
+        (eqopt.SGD(0.25), np.inf, "`w` holds inf", 3),
+        (eqopt.MultiSteps(eqopt.SGD(0.25), 4), np.nan, "`acc_grads.w` holds NaN", 2),
+    ],
+)
+def test_what_is_not_finite_does_not_replace_a_checkpoint(
+    tmp_path, opt, bad, message, end
+):
+    def loss(model, target):
+        return model["w"] ** 2 - 2 * model["w"] * target
+
     def train(*targets):
         options = dict(checkpoint=tmp_path / "run", checkpoint_every=1)
-        return fit(square, f32(0), eqopt.SGD(0.25), map(f32, targets), **options)[0]
+        model = {"mask": f32(-np.inf), "w": f32(0)}
+        return fit(loss, model, opt, map(f32, targets), **options)[0]["w"]
 
-    with pytest.raises(FloatingPointError, match="holds NaN"):
-        train(4, np.nan)
-    assert train(4, 4) == 3
+    with pytest.raises(FloatingPointError, match=message):
+        train(4, bad, 4)
+    assert train(4, 4) == end
+
+
+def test_a_nan_that_a_guard_will_drop_is_saved(tmp_path):
+    opt = eqopt.MultiSteps(eqopt.ApplyIfFinite(eqopt.SGD(0.25)), 2)
+    batches = [f32(x) for x in (np.nan, 4, 4, 4)]
+    options = dict(checkpoint=tmp_path / "run", checkpoint_every=1)
+    assert fit(square, f32(0), opt, batches, **options)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("opt", "where"),
+    [(eqopt.SGD(0.1), "model"), (eqopt.ApplyIfFinite(eqopt.SGD(0.1)), "last gradient")],
+)
+def test_the_error_names_the_leaf_and_the_layer(opt, where):
+    keys = jax.random.split(KEY, 3)
+    model = {"blocks": eqx.filter_vmap(lambda k: eqx.nn.Linear(2, 2, key=k))(keys)}
+    message = f"In the {where}, `blocks.bias`, in layer 2, holds NaN"
+    with pytest.raises(FloatingPointError, match=message):
+        fit(lambda m: m["blocks"].bias[2, 1] * np.nan, model, opt, steps=2, patience=2)
+
+
+def test_a_skipped_step_logs_its_own_norm():
+    opt = eqopt.ApplyIfFinite(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.SGD(0.1)))
+    history = fit(jnp.multiply, f32(0), opt, map(f32, (3, np.inf, 2)))[2]
+    assert history["grad_norm"].tolist() == [3, np.inf, 2]
+
+
+def test_an_open_window_is_applied_only_when_the_data_ends(tmp_path):
+    def train(n, **options):
+        opt = eqopt.MultiSteps(eqopt.SGD(1.0), 4)
+        return fit(jnp.multiply, f32(0), opt, map(f32, range(1, n + 1)), **options)[0]
+
+    assert train(3, checkpoint=tmp_path / "run") == -2
+    assert train(5, checkpoint=tmp_path / "run") == train(5) == -2.5 - 5
+    assert train(5, steps=3) == 0
+
+
+def test_it_warns_when_it_trains_less_than_was_asked(tmp_path):
+    train = partial(fit, square, f32(0), eqopt.SGD(0.25), [f32(4)] * 4)
+    with pytest.warns(UserWarning, match="`steps` is 12, .* after 4") as caught:
+        train(steps=12)
+    assert caught[0].filename == __file__
+    _, state, _ = train(checkpoint=tmp_path / "run")
+    with pytest.warns(UserWarning, match="took no step.*`epochs`"):
+        train(checkpoint=tmp_path / "run", state=state)
+
+
+def test_the_key_seeds_the_optimizers_noise():
+    def train(seed):
+        opt, key = eqopt.NoisySGD(0.1), jax.random.key(seed)
+        return fit(loss, f32(0), opt, steps=2, key=key)[0]
+
+    def loss(w, key):
+        return w
+
+    assert train(0) == train(0) != train(1)
+
+
+def test_each_epoch_is_validated_on_the_averaged_weights():
+    def log(w, state, logs):
+        seen.extend([logs["step"]] * ("validation" in logs))
+        return logs["step"] == 6
+
+    opt, seen = eqopt.EMA(eqopt.SGD(1.0), 0.5, debias=False), []
+    train = partial(fit, jnp.multiply, f32(0), opt, [f32(1)] * 2, validate=abs)
+    history = train(epochs=2)[2]
+    assert history["validation"].tolist() == [1.25, 3.0625]
+    history = train(epochs=9, validate_every=3, callback=log)[2]
+    assert history["validation_step"].tolist() == seen == [2, 3, 4, 6]
+
+
+class Tensor:
+    """What `fit` can see of PyTorch's."""
+
+    __hash__ = None
+
+    def __init__(self, data):
+        self.data = data
+
+    def __array__(self, dtype=None, copy=None):
+        return self.data
+
+
+def test_a_loader_may_give_tensors_of_changing_shape_in_one_buffer():
+    def loader():
+        buffer = np.zeros(3)
+        for i, size in enumerate([3, 3, 3, 2, 3]):
+            buffer[:] = i
+            yield [Tensor(buffer[:size])]
+
+    def loss(w, batch):
+        return w * batch[0].sum(), (batch[0], "note")
+
+    w, _, history = fit(loss, f32(0), eqopt.SGD(1.0), loader(), has_aux=True)
+    assert w == -(3 + 6 + 6 + 12) and history["aux"][1].tolist() == ["note"] * 5
+    assert [x.tolist() for x in history["aux"][0][2:4]] == [[2, 2, 2], [3, 3]]
+
+
+def test_it_reads_no_batch_beyond_a_callback_or_the_end():
+    batches, seen = map(f32, itertools.count()), []
+    fit(
+        square,
+        f32(0),
+        eqopt.SGD(0.25),
+        (seen.append("batch") or x for x in batches),
+        steps=5,
+        log_every=3,
+        callback=lambda *_: seen.append("call"),
+    )
+    assert seen == ["batch"] * 3 + ["call"] + ["batch"] * 2 + ["call"]
+
+
+def test_a_large_model_takes_the_same_steps_one_at_a_time():
+    opt, batches = eqopt.SGD(0.25), [f32(4)] * 3
+    w, _, history = fit(square, jnp.zeros(2**20 + 1), opt, batches, log_every=2)
+    assert (w == 3.5).all() and history["step"].tolist() == [1, 2, 3]
+    assert_close(history["loss"] / w.size, [16, 4, 1], 1e-3)
+
+
+def test_memory_grows_by_the_history_alone():
+    def note(w, state, logs):
+        sizes[logs["step"]] = tracemalloc.get_traced_memory()[0]
+
+    sizes, batches = {}, itertools.repeat(np.float32(4), 22_000)
+    fit(square, f32(0), eqopt.SGD(0.25), [np.float32(4)], log_every=2000)  # compiles
+    tracemalloc.start()
+    try:
+        fit(square, f32(0), eqopt.SGD(0.25), batches, callback=note, log_every=2000)
+    finally:
+        tracemalloc.stop()
+    assert sizes[22_000] - sizes[2000] < 32 * 20_000
+
+
+def test_frozen_weights_may_stay_out_of_the_file(tmp_path):
+    def train(steps, **options):
+        return fit(loss, model, opt, steps=steps, **options)[0]
+
+    def loss(model):
+        return square(model["adapter"], model["base"])
+
+    model = {"adapter": np.zeros(2), "base": np.ones(2)}  # float64, which JAX narrows
+    opt = eqopt.Freeze(eqopt.Adam(0.1), eqopt.select.path("base"))
+    saving = dict(checkpoint=tmp_path / "run", checkpoint_frozen=False)
+    train(2, **saving)
+    assert [x for x in load_file(tmp_path / "run") if "model" in x] == ["model.adapter"]
+    assert eqx.tree_equal(train(4, **saving), train(4))
+
+
+def test_a_path_that_cannot_be_written_fails_before_the_first_step(tmp_path):
+    (tmp_path / "file").touch()
+    train = partial(fit, pytest.fail, f32(0), eqopt.SGD(0.1), steps=1)
+    with pytest.raises(OSError, match="`checkpoint` .* cannot be written"):
+        train(checkpoint=tmp_path / "file" / "run")
+    with pytest.raises(IsADirectoryError):
+        train(checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="Orbax"):
+        train(checkpoint="gs://bucket/run")
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_signal_reaches_the_programs_handler_after_a_save(tmp_path, dies):
+    def batches(step):
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
+            if dies:
+                raise RuntimeError("the loader's worker was killed")
+        return f32(4)
+
+    def handler(number, frame):
+        saved.append(load_file(tmp_path / "run")["step"])
+
+    saved, old = [], signal.signal(signal.SIGTERM, handler)
+    try:
+        with pytest.raises(RuntimeError) if dies else contextlib.nullcontext():
+            options = dict(steps=6, checkpoint=tmp_path / "run")
+            assert (
+                len(fit(square, f32(0), eqopt.SGD(0.25), batches, **options)[2]["step"])
+                == 6
+            )
+    finally:
+        assert signal.signal(signal.SIGTERM, old) is handler
+    assert saved == [3 if dies else 4]
+
+
+def test_it_refuses_what_would_train_nothing_or_not_in_private():
+    with pytest.raises(ValueError, match="Nothing is trainable"):
+        fit(lambda m, x: m["k"] * x, {"k": 0.0}, eqopt.SGD(0.1), [f32(1)])
+    w, tx = jnp.zeros((2, 2)), optax.contrib.dpsgd(1.0, 1.0, 0.0, 0)
+    with pytest.raises(ValueError, match="per_example=True"):
+        fit(square, w, tx, [jnp.ones((3, 2, 2))])
+    assert_close(
+        fit(square, w, tx, [jnp.ones((3, 2, 2))], per_example=True)[0], w + 0.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,6 +378,9 @@ def test_nan_weights_do_not_replace_a_checkpoint(tmp_path):
     [
         (dict(batches=batch), ValueError, "`steps` must say"),
         (dict(batches={"x": 1}), TypeError, "is a dict"),
+        (dict(batches=batch, steps=1, epochs=2), ValueError, "no `epochs`"),
+        (dict(batches=iter([]), epochs=2), TypeError, "only once"),
+        (dict(validate_every=2), ValueError, "no `validate`"),
         (dict(log_every=0), ValueError, "`log_every`"),
         (dict(steps=-1), ValueError, "`steps`"),
         (dict(has_aux=True), TypeError, "must return `value, aux`"),

@@ -34,14 +34,14 @@ def checkpointer():
         yield checkpointer
 
 
-def run_jobs(*jobs):
+def run_jobs(*jobs, code=0):
     with contextlib.ExitStack() as stack:
         processes = []
         for job in jobs:
             command = [sys.executable, "-P", long_run.__file__, *map(str, job)]
             processes.append(subprocess.Popen(command, start_new_session=True))
             stack.callback(end, processes[-1])
-        assert [process.wait(600) for process in processes] == [0] * len(jobs)
+        assert [process.wait(600) for process in processes] == [code] * len(jobs)
 
 
 def end(process):
@@ -56,7 +56,7 @@ def unbroken(steps):
 
 
 def test_a_run_killed_20_times_ends_where_an_unbroken_one_does(tmp_path):
-    run_jobs(("crash", tmp_path, 20))
+    run_jobs(("crash_often", tmp_path, 20))
     saved = [int(load_file(tmp_path / f"after-{i}")["step"]) for i in range(20)]
     assert saved == sorted(set(saved))
     assert any(step % WINDOW for step in saved)
@@ -67,11 +67,22 @@ def test_a_run_killed_20_times_ends_where_an_unbroken_one_does(tmp_path):
     assert not list(tmp_path.glob(".run*"))
 
 
-def test_two_processes_save_with_orbax_and_one_resumes(tmp_path, checkpointer):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    run_jobs(*(("two", tmp_path, port, rank) for rank in range(2)))
+def test_a_signal_saves_the_step_and_epochs_resume_bit_for_bit(tmp_path):
+    run_jobs(("interrupt", tmp_path))
+    saved = [int(load_file(tmp_path / f"after-{i}")["step"]) for i in (5, 14, 17)]
+    assert saved == [5, 14, 16]
+    resumed = long_run.fit_epochs(checkpoint=tmp_path / "run")
+    assert resumed[2]["step"].tolist() == list(range(17, 29))
+    assert eqx.tree_equal(resumed[:2], long_run.fit_epochs()[:2])
+
+
+def test_two_processes_stop_and_resume_together(tmp_path, checkpointer):
+    """They also save with Orbax, from which this one process goes on."""
+    for job, code in ("stop_together", -signal.SIGTERM), ("resume_together", 0):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        run_jobs(*((job, tmp_path, port, rank) for rank in range(2)), code=code)
     model = jax.device_put(weights())
     run = checkpointer.restore(tmp_path / "orbax", (model, OPT.init(model)))
     assert_close(train(*run, 4, 9), unbroken(9), 1e-5)

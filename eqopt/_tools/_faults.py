@@ -1,0 +1,36 @@
+"""Saying where a run first holds inf or NaN."""
+
+import jax
+import numpy as np
+
+from .._core.layers import owners
+from .._core.norm import all_finite
+from .._core.trees import leaves, quoted, trainable
+from .._typing import PyTree
+from ._processes import to_host
+
+_all_finite = jax.jit(all_finite)
+
+
+def first_not_finite(tree: PyTree, model: PyTree, start: PyTree = None) -> str | None:
+    """Words like "`up.weight`, in layer 3, holds NaN", for a model or a state.
+
+    An infinity that was there at the `start`, as in an attention mask, is no fault.
+    """
+    tree, start = trainable(tree), leaves(start)
+    if _all_finite(tree):
+        return None
+    stacks = {path: axes for path, (_, axes) in owners(model).items()}
+    for path, leaf in leaves(tree).items():
+        x = to_host(leaf)
+        is_bad = ~np.isfinite(x)
+        if is_bad.any() and path in start:
+            is_bad &= x != to_host(start[path])
+        if not is_bad.any():
+            continue
+        index = np.unravel_index(is_bad.argmax(), x.shape)
+        tails = (path[n:] for n in range(len(path)))
+        axes = next((stacks[tail] for tail in tails if tail in stacks), 0)
+        layer = f", in layer {'.'.join(map(str, index[:axes]))}," if axes else ""
+        return f"{quoted(path)}{layer} holds {'NaN' if np.isnan(x[index]) else 'inf'}"
+    return None
