@@ -76,6 +76,11 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         """
         return None
 
+    @property
+    def averages(self) -> bool:
+        """Whether it averages the weights; by default, if it has `eval_weights`."""
+        return type(self).eval_weights is not AbstractWrapper.eval_weights
+
     def __check_init__(self) -> None:
         name, inside = type(self).__name__, within(self.inner)
         if self.needs_step and not self.inner.gives_step:
@@ -84,9 +89,8 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
             raise ValueError(
                 f"{name} cannot wrap {_lacking_step(self.inner)}. {advice}"
             )
-        averages = type(self).eval_weights is not AbstractWrapper.eval_weights
         for detour in (type(x).__name__ for x in inside if x.takes_detours):
-            if averages and not self.takes_detours:
+            if self.averages:
                 raise ValueError(
                     f"{name} would average in the detours of {detour}. Put it inside: "
                     f"`{detour}({name}(...))`."

@@ -93,6 +93,7 @@ class SAM(AbstractWrapper[SAMState]):
 
     flattenable: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
+    averages: ClassVar[bool] = False
 
     @property
     def takes_detours(self) -> bool:

@@ -97,12 +97,13 @@ def test_a_cell(outer, inner, dtype):
     # In bfloat16 a step is under half the spacing of the weights.
     rate = 0.05 if dtype == "float32" else 0.004
     if is_refused(outer, inner, dtype):
-        with pytest.raises(ValueError, match="Put |use "):
+        with pytest.raises(ValueError, match="Put |use |Leave "):
             actual(build(build_inner(Base(rate))), w, targets[:1], dtype)
         return
     found = actual(build(build_inner(Base(rate))), w, targets, dtype)
     expected = meant(mean(mean_inner(meanings.Base(rate))), w, targets)
-    for got, want in zip(found, expected, strict=True):
+    unmoved = meant(mean(mean_inner(meanings.Base(1e-9))), w, targets)
+    for got, want, still in zip(found, expected, unmoved, strict=True):
         got = {k: np.asarray(x).astype(float) for k, x in got.items()}
         if dtype == "float32":
             gap = meanings.norm(meanings.zipped(np.subtract, got, want))
@@ -110,6 +111,5 @@ def test_a_cell(outer, inner, dtype):
             assert gap < tolerance * meanings.norm(want)
         else:
             # Rounding scatters single weights, so compare how far they went together.
-            basis = np.stack([w["a"].ravel(), w["a"].ravel() + want["a"].ravel()], 1)
-            went = np.linalg.lstsq(basis, w["a"].ravel() + got["a"].ravel())[0]
-            assert abs(went[1] - 1) < 0.1 and abs(went[0]) < 0.002
+            path = want["a"] - still["a"]
+            assert abs(np.vdot(got["a"] - want["a"], path)) < 0.1 * np.vdot(path, path)
