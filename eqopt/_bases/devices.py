@@ -16,9 +16,14 @@ _WHOLE = PartitionSpec()
 
 
 def mesh_of(tree: PyTree) -> AbstractMesh | None:
-    """The mesh of these arrays, unless a `shard_map` has taken all its axes."""
+    """The mesh of these arrays, unless there is nothing to do on it.
+
+    That is so if a `shard_map` has taken all its axes, or they are Auto and one long.
+    """
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
-    return next((mesh for mesh in meshes if _axes(mesh)), None)
+    return next(
+        (mesh for mesh in meshes if mesh.explicit_axes or _size(mesh) > 1), None
+    )
 
 
 def _axes(mesh: AbstractMesh) -> tuple[str, ...]:

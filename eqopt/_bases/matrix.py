@@ -152,7 +152,11 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
     def direction(
         self, inputs: tuple[Array, ...], state: State, matrix: Matrix
     ) -> tuple[Inexact[Array, "rows columns"], State]:
-        """One matrix's direction, and `state`, which has only its summaries."""
+        """One matrix's direction, and `state`, which has only its summaries.
+
+        Its matrix products keep all of float32 on any platform, unless they are given
+        a `precision` of their own.
+        """
 
     def __check_init__(self) -> None:
         if self.fallback is not None:
@@ -210,8 +214,8 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         self, context: Context, views: dict[KeyPath, Layout]
     ) -> tuple[dict[KeyPath, Array], State]:
         def hook(grad: Array, old: State, leaf: Leaf, weight: Array) -> Any:
-            # A cube's range leaves room to add up the squares of a whole matrix.
-            grad = bounded(grad, power=3) if self.bounds_gradients else grad
+            # This power leaves room to add up the squares of a whole matrix.
+            grad = bounded(grad, power=2.5) if self.bounds_gradients else grad
             return self.accumulate(grad, old, leaf)
 
         state, weights = context._state, leaves(context._params)
@@ -230,7 +234,9 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
 
         key = context.key
         for group in groups.values():
-            results = _solve(self, key, [views[p] for p in group], [*group.values()])
+            results = _solve_group(
+                self, key, [views[p] for p in group], [*group.values()]
+            )
             for path, (direction, summaries) in zip(group, results, strict=True):
                 directions[path] = direction
                 states[path] = eqx.combine(_split(states[path])[1], summaries)
@@ -288,14 +294,30 @@ def _init_summaries(
 
 
 def _group(path: KeyPath, layout: Layout, work: _Work) -> Any:
-    """Leaves for which this is equal are stacked.
+    """Leaves for which this is equal may be stacked.
 
-    That does not pay on one CPU, nor for a leaf that divides evenly among devices.
+    That does not pay for a leaf that divides evenly among devices.
     """
-    mesh = mesh_of(work)
-    if jax.default_backend() == "cpu" if mesh is None else is_even(layout.count, mesh):
+    if (mesh := mesh_of(work)) is not None and is_even(layout.count, mesh):
         return path
     return layout.rows, layout.columns, layout.kernel, work.inputs[0].dtype
+
+
+def _solve_group(
+    rule: AbstractMatrixRule[State], key: Any, views: list[Layout], works: list[_Work]
+) -> list[tuple[Array, State]]:
+    """`_solve`, but a leaf at a time on one CPU, where a stack only costs copies."""
+
+    def together() -> list[tuple[Array, State]]:
+        return _solve(rule, key, views, works)
+
+    def in_turn() -> list[tuple[Array, State]]:
+        pairs = zip(views, works, strict=True)
+        return [_solve(rule, key, [view], [work])[0] for view, work in pairs]
+
+    if len(works) == 1 or mesh_of(works) is not None:
+        return together()
+    return lax.platform_dependent(cpu=in_turn, default=together)
 
 
 @eqx.filter_jit
@@ -309,7 +331,8 @@ def _solve(
     def one(shared: PyTree, passing: PyTree, summaries: State) -> tuple[Array, State]:
         (arrays, key), (inputs, t) = shared, passing
         matrix = Matrix(t, views[0].kernel, key)
-        return eqx.combine(arrays, static).direction(inputs, summaries, matrix)
+        with jax.default_matmul_precision("highest"):
+            return eqx.combine(arrays, static).direction(inputs, summaries, matrix)
 
     def run(shared: PyTree, works: list[_Work]) -> list[tuple[Array, State]]:
         passing = []

@@ -44,7 +44,7 @@ def debias(average: Array, decay: Any, t: Array) -> Array:
     return average * factor  # one division for the leaf, not one per element
 
 
-def bounded(x: Array, power: int = 2) -> Array:
+def bounded(x: Array, power: float = 2) -> Array:
     """Clamp `x` to where `x**power` is finite: about 1e18 for a square in float32.
 
     An infinite value becomes NaN, so that it does not pass for a large one.

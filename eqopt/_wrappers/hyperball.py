@@ -40,10 +40,10 @@ def _norms(x: Array, layout: Layout) -> Array:
 @eqx.filter_jit  # so that it is traced once for each shape
 def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step:
     def to_radius(x: Array) -> Array:
-        return x * (radius / jnp.maximum(_norms(x, layout), 1e-10))
+        return x * (radius / jnp.maximum(_norms(x, layout), 2.0**-60))
 
     direction, rate, decay = step
-    moved = to_radius(weight - rate * to_radius(bounded(direction, power=3)))
+    moved = to_radius(weight - rate * to_radius(bounded(direction, power=2.5)))
     # As a `Step` again, so that other wrappers of steps can go outside.
     ahead = jnp.where(rate == 0, 0, (weight - moved) / jnp.where(rate == 0, 1, rate))
     decay = None if is_zero(decay) else jnp.where(radius > 0, 0, decay)

@@ -167,8 +167,8 @@ def test_scion_gives_each_kind_of_leaf_its_norm():
     conv, embed = g["conv"].weight, g["embed"].weight
     directions = [
         (8 / 2) ** 0.5 / 3 * polar(conv.reshape(8, 6)).reshape(conv.shape),
-        embed / (rms(embed, axis=1, keepdims=True) + 1e-8),
-        g["gain"] / (rms(g["gain"]) + 1e-8),
+        embed / (rms(embed, axis=1, keepdims=True)),
+        g["gain"] / (rms(g["gain"])),
         np.sign(g["head"].weight) / 3,
     ]
     pairs = zip(jax.tree.leaves(model), directions, strict=True)

@@ -17,7 +17,7 @@ from ...extend import (
     ema,
     refreshed,
 )
-from ._linalg import adjoint, adjoint_times, times_adjoint, unit_peak
+from ._linalg import FAST, adjoint, adjoint_times, times, times_adjoint, unit_peak
 
 Sides: TypeAlias = tuple[Array | None, ...]
 """Something square for the rows and for the columns; `None` for too long a side."""
@@ -41,8 +41,9 @@ def rotated(x: Array, left: Array | None, right: Array | None) -> Array:
 
 
 def unrotated(x: Array, left: Array | None, right: Array | None) -> Array:
-    x = x if left is None else left @ x
-    return x if right is None else times_adjoint(x, right)
+    """`x` out of these bases, which is the last thing done to a direction."""
+    x = x if left is None else times(left, x, FAST)
+    return x if right is None else times_adjoint(x, right, FAST)
 
 
 def accumulated(factors: Sides, left: Array, right: Array, decay: Any) -> Sides:

@@ -25,10 +25,11 @@ from ...extend import (
     debias,
     divide,
     ema,
+    norm,
     refreshed,
     sqrt,
 )
-from ._linalg import adjoint, frobenius, peak, times_adjoint
+from ._linalg import FAST, adjoint, peak, times, times_adjoint
 
 
 class KronState(AbstractMatrixState):
@@ -80,8 +81,9 @@ def _fitted(factor: Array, a: Array, b: Array, rate: Any) -> Array:
     if factor.ndim == 1:
         s, t = abs2(a).sum(1), abs2(b).sum(1)
         return factor - divide(rate, (s + t).max()) * factor * (s - t)
-    s, t = times_adjoint(a, a), times_adjoint(b, b)
-    return factor - divide(rate, _norm_bound(s + t)) * jnp.triu(s - t) @ factor
+    s, t = times_adjoint(a, a, FAST), times_adjoint(b, b, FAST)
+    step = divide(rate, _norm_bound(s + t)) * jnp.triu(s - t)
+    return factor - times(step, factor, FAST)
 
 
 class Kron(AbstractMatrixRule[KronState]):
@@ -168,7 +170,7 @@ class Kron(AbstractMatrixRule[KronState]):
         factors = left, right = refreshed(is_due, fit, state.factors)
         scale = peak(mu)
         direction = _whitened(left, mu * (1 / scale), right)
-        rms = frobenius(direction) / math.sqrt(mu.size)
+        rms = norm(direction) / math.sqrt(mu.size)
         direction *= 1 / jnp.maximum(1 / debias(scale, self.b1, t), rms / 1.1)
         waited = jnp.where(is_due, 0, state.waited + 1)
         return direction, KronState(None, factors, waited)

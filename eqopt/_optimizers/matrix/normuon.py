@@ -4,8 +4,7 @@ from collections.abc import Callable
 import equinox as eqx
 from jaxtyping import Array
 
-from ...extend import Decay, Matrix, NonNegative, Summary, abs2, divide, ema, sqrt
-from ._linalg import frobenius
+from ...extend import Decay, Matrix, NonNegative, Summary, abs2, divide, ema, norm, sqrt
 from .muon import AbstractMuon, MuonState, ShapeScale, orthogonalize_field
 
 
@@ -49,5 +48,5 @@ class NorMuon(AbstractMuon[NorMuonState]):
         polar = self.orthogonalize(*inputs)
         nu = ema(state.nu, abs2(polar).mean(1, keepdims=True), self.b2)
         even = divide(polar, sqrt(nu) + self.eps)
-        even *= divide(frobenius(polar), frobenius(even) + self.eps)
+        even *= divide(norm(polar), norm(even) + self.eps)
         return self._scaled(even), dataclasses.replace(state, nu=nu)

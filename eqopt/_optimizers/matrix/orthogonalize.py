@@ -18,7 +18,7 @@ from ..._core.fields import AbstractChecked, Size
 from ..._core.norm import norm
 from ..._core.numerics import divide
 from ..._typing import checked, promoting
-from ._linalg import FAST, FULL, adjoint, adjoint_times, times, times_adjoint
+from ._linalg import FADED, FAST, FULL, adjoint, adjoint_times, times, times_adjoint
 
 _Matrices: TypeAlias = Inexact[Array, "*batch rows columns"]
 _Quintics: TypeAlias = Sequence[tuple[float, float, float]]
@@ -100,8 +100,7 @@ class AbstractIteration(AbstractChecked):
 
     def _one(self, matrix: Array) -> Array:
         x = widen(matrix)
-        # The floor lets a momentum that has all but died away stop moving its weight.
-        x = x * (1 / jnp.maximum(norm(x), 2.0**-60))
+        x = x * (1 / jnp.maximum(norm(x), FADED))
 
         def form(platform: str) -> Callable[[], Array]:
             dtype = self._dtype(x, platform)

@@ -18,6 +18,7 @@ from ...extend import (
     ema,
     sqrt,
 )
+from ._linalg import FADED
 from .muon import orthogonalize_field
 
 _AUTO = {"matrix": "spectral", "embedding": "embedding", "vector": "rms"}
@@ -86,16 +87,16 @@ class Scion(AbstractMatrixRule[ScionState]):
     ) -> tuple[Array | tuple[Array, ...], ScionState]:
         mu, layout = ema(state.mu, grad, self.momentum), leaf.layout
         assert layout is not None
+        square = layout.totals(abs2(mu)) / (layout.rows * layout.columns)
         match _AUTO[layout.kind] if self.norm == "auto" else self.norm:
             case "spectral":
                 return (mu,), ScionState(mu)
             case "sign":
                 return self.radius / layout.columns * jnp.sign(mu), ScionState(mu)
-            case "embedding":
-                square = layout.row_means(abs2(mu))
-            case _:
-                square = layout.totals(abs2(mu)) / (layout.rows * layout.columns)
-        return self.radius / (sqrt(square) + 1e-8) * mu, ScionState(mu)
+            case "embedding":  # a row that has faded beside the others comes to rest
+                faded = jnp.finfo(square.dtype).eps ** 2 * square
+                square = jnp.maximum(layout.row_means(abs2(mu)), faded)
+        return self.radius / jnp.maximum(sqrt(square), FADED) * mu, ScionState(mu)
 
     def direction(
         self, inputs: tuple[Array, ...], state: ScionState, matrix: Matrix

@@ -16,18 +16,19 @@ from ...extend import (
     Leaf,
     Matrix,
     NonNegative,
-    Positive,
     Size,
     Summary,
     Updates,
     abs2,
     debias,
+    divide,
     ema,
+    norm,
     refreshed,
 )
 from .._formulas import divide_by_root
 from ._eigenbasis import accumulated
-from ._linalg import adjoint, frobenius
+from ._linalg import adjoint, peak, unit_peak
 
 
 class ShampooState(AbstractMatrixState):
@@ -91,7 +92,8 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
 
     Args:
         eps: Adam's.
-        matrix_eps: Added to the factors' eigenvalues.
+        matrix_eps: Added to the factors' eigenvalues. Those are first raised to the
+            rounding error of the largest, so that none is needed.
         block_size: Both axes are cut into pieces this long, the last one shorter.
         graft: Give each block's direction the norm of Adam's, so that AdamW's learning
             rate is a good start.
@@ -107,7 +109,7 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     weight_decay: NonNegative = 0.0
-    matrix_eps: Positive = 1e-12
+    matrix_eps: NonNegative = 0.0
     precondition_every: Size = eqx.field(default=10, static=True)
     block_size: Size = eqx.field(default=1024, static=True)
     graft: bool = eqx.field(default=True, static=True)
@@ -134,12 +136,13 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     ) -> tuple[Array, ShampooState]:
         def root(factor: Array) -> Array:
             factor = debias(factor, self.b2, matrix.t.astype(factor.real.dtype))
-            values, vectors = jnp.linalg.eigh(lax.stop_gradient(factor))
-            # The shift comes first, and in a step of its own: added to it, the small
-            # `matrix_eps` would be rounded away.
-            values = jnp.maximum(values - jnp.minimum(values[0], 0), 0)
-            scales = lax.stop_gradient((values + self.matrix_eps) ** -0.25)
-            return vectors * scales @ adjoint(vectors)
+            values, vectors = jnp.linalg.eigh(unit_peak(factor))
+            # Below this an eigenvalue is rounding noise, which its root would amplify.
+            noise = jnp.finfo(values.dtype).eps * values[-1]
+            values = jnp.maximum(values - jnp.minimum(values[0], 0), noise)
+            size = peak(factor)
+            scales = (values + self.matrix_eps / size) ** -0.25 * size**-0.25
+            return vectors * lax.stop_gradient(scales) @ adjoint(vectors)
 
         def block(grad: Array, mean: Array, adam: Array, factors: Any, old: Any) -> Any:
             factors = accumulated(factors, grad, grad, self.b2)
@@ -147,7 +150,7 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
             roots = refreshed(is_due, lambda: jax.tree.map(root, factors), old)
             direction = roots[0] @ mean @ roots[1]
             if self.graft:
-                direction *= frobenius(adam) / (frobenius(direction) + 1e-16)
+                direction *= divide(norm(adam), norm(direction))
             is_early = matrix.t < self.precondition_every
             return jnp.where(is_early, adam, direction), factors, roots
 
