@@ -1,14 +1,18 @@
+import contextlib
+import functools
 import gc
 import os
 
 import hypothesis
 import jax
+import jax.experimental
 import jax.extend.backend
 import jaxtyping
 import pytest
 
+from tests.platforms import as_on
+
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests run tiny programs once or twice, so their time is all tracing and compiling.
@@ -16,6 +20,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000)
+if jax.__version_info__ < (0, 8):
+    jax.enable_x64 = jax.experimental.enable_x64
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
@@ -25,6 +31,9 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--whole", action="store_true", help="run the grids in full")
+    parser.addoption(
+        "--as-on", choices=["cuda", "tpu"], help="emulate its forms and its products"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,6 +49,19 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", str(folder / worker))
     examples = [path.stem for path in config.rootpath.glob("examples/*.py")]
     jaxtyping.install_import_hook(examples, "beartype.beartype")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _platform(request):
+    """With one GPU, meshes and the programs that tests start use the four CPUs."""
+    platform = request.config.getoption("--as-on")
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.device_count() < 4:
+            on_cpus = functools.partial(jax.make_mesh, devices=jax.devices("cpu"))
+            patch.setattr(jax, "make_mesh", on_cpus)
+            patch.setenv("JAX_PLATFORMS", "cpu")
+        with as_on(platform) if platform else contextlib.nullcontext():
+            yield
 
 
 @pytest.fixture

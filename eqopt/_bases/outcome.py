@@ -20,7 +20,6 @@ from .._core.step import merge
 from .._core.trees import each, leaves
 from .._core.walk import unfrozen, walk
 from .._typing import OptState, Params, PyTree, Updates
-from ..control import maybe_static_cond
 from .context import Context, InitContext
 
 Own = TypeVar("Own")
@@ -167,11 +166,20 @@ class WrapperContext(Context):
         pred: ArrayLike,
         if_true: Callable[[], tuple[Outcome, Own]],
         if_false: Callable[[], tuple[Outcome, Own]],
+        *,
+        usually: bool = False,
     ) -> tuple[Outcome, Own]:
         """Choose between two outcomes, each with a tree of the wrapper's own.
 
         The write of the weights is inside the branch, so a skipped step touches no
         memory. Only the leaves that `if_true` moves can move.
+
+        Args:
+            pred: One bool.
+            if_true: Gives an outcome and a tree of arrays.
+            if_false: Likewise, with a tree of the same shapes.
+            usually: Whether `pred` nearly always holds. An accelerator then runs both
+                sides and selects, which is cheaper there than a branch.
         """
         if self._call.want is Want.STEPS:
             raise no_direction()
@@ -180,25 +188,23 @@ class WrapperContext(Context):
             results = each(placed, outcome._finished(), self._params)
             return results, outcome.inner_state, own
 
-        first = jax.jit(lambda: packed(*if_true()))
-        shapes = first.eval_shape()[0]  # has holes for the leaves frozen further in
-
         def filled(shape: Any, weight: Array, result: Array | None) -> Array:
             idle = self._idle(weight, shape.dtype)
             return idle if result is None else cast_like(result, idle)
 
-        def second() -> tuple[PyTree, OptState, Own]:
+        def second(first: Any) -> tuple[PyTree, OptState, Own]:
             results, state, own = packed(*if_false())
-            return each(filled, shapes, self._params, results), state, own
+            # The first has holes for the leaves frozen further in.
+            return each(filled, first[0], self._params, results), state, own
 
-        results, state, own = maybe_static_cond(
-            pred, lambda _: first(), lambda _: second(), None
+        results, state, own = self._call.gate.cond(
+            pred, lambda: packed(*if_true()), second, usually
         )
         return Outcome(state, results, self._call.want, self), own
 
     def run_if(self, pred: ArrayLike, grads: Updates) -> Outcome:
         """`run(grads)` if `pred`, which is one bool, and otherwise `skip()`."""
-        return self._unless_skipped(pred, lambda: self.run(grads))
+        return self._unless_skipped(pred, lambda: self.run(grads), usually=False)
 
     def run_if_finite(
         self, *, scale: Float[Array, ""] | None = None, anyway: ArrayLike = False
@@ -229,8 +235,15 @@ class WrapperContext(Context):
             return self._unless_skipped(finite | anyway, lambda: outcome), finite
         return outcome, finite
 
-    def _unless_skipped(self, pred: ArrayLike, take: Callable[[], Outcome]) -> Outcome:
-        return self.cond(pred, lambda: (take(), None), lambda: (self.skip(), None))[0]
+    def _unless_skipped(
+        self, pred: ArrayLike, take: Callable[[], Outcome], usually: bool = True
+    ) -> Outcome:
+        sides = lambda: (take(), None), lambda: (self.skip(), None)
+        return self.cond(pred, *sides, usually=usually)[0]
+
+    def _unless_dropped(self, new: PyTree, old: PyTree) -> PyTree:
+        """`new`, or `old` if a guard further out drops this step. See `Gate.passed`."""
+        return each(self._call.gate.passed, new, old)
 
     def _part(self, inner_state: OptState) -> Part:
         return self._inner._replace(state=inner_state)

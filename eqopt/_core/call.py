@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from .._typing import Params, PyTree
 from .arrays import cast_like, widen, working_dtype
+from .branches import Gate
 from .objective import Objective
 from .step import Step, written
 from .trees import each
@@ -31,6 +32,7 @@ class Call:
         has_params: If false, the weights are stand-ins that only have the right shapes.
         objective: What is known of the loss that the gradients belong to.
         extra: The caller's other keyword arguments.
+        gate: What makes the step's branches.
     """
 
     want: Want
@@ -38,6 +40,7 @@ class Call:
     has_params: bool
     objective: Objective
     extra: dict[str, Any]
+    gate: Gate = dataclasses.field(default_factory=Gate)
 
     def wanting(self, want: Want) -> "Call":
         return dataclasses.replace(self, want=want)

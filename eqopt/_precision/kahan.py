@@ -1,8 +1,10 @@
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.lax import optimization_barrier
 from jaxtyping import Array
 
@@ -25,6 +27,7 @@ def _join(weight: Array, lost: Array) -> Array:
     return agreeing(widen(weight) + widen(lost), weight)
 
 
+@jax.jit  # so that it is traced once for each shape
 def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
     rounded = round_nearest(x, weight.dtype)
     # Rounding the rest may make a tie. Settle it now, so that a step of zero does not.
@@ -34,9 +37,10 @@ def _split(x: Array, weight: Array, lost: Array) -> tuple[Array, Array]:
 
 
 def _split_in_turn(values: PyTree, weights: Params, compensation: PyTree) -> PyTree:
-    """`_split` each leaf, in an order that lets all share one float32 buffer.
+    """`_split` each leaf, in an order that lets a CPU share one float32 buffer.
 
-    Both results read both old values, so to write them in place XLA must store `x`.
+    Both results read both old values, so to write them in place it must store `x`. An
+    accelerator writes both in one kernel.
     """
     xs, structure = jax.tree.flatten(values, is_leaf=is_none)
     olds = map(structure.flatten_up_to, (weights, compensation))
@@ -82,5 +86,9 @@ class Kahan(AbstractCarefulWrite[KahanState]):
     def _write(
         self, values: Params, weights: Params, state: KahanState
     ) -> tuple[PyTree, KahanState]:
-        new, lost = unzip(_split_in_turn(values, weights, state.compensation), values)
+        trees = values, weights, state.compensation
+        pairs = lax.platform_dependent(
+            *trees, cpu=_split_in_turn, default=functools.partial(each, _split)
+        )
+        new, lost = unzip(pairs, values)
         return new, KahanState(eqx.combine(lost, state.compensation), state.inner_state)

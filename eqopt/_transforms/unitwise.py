@@ -27,7 +27,7 @@ Axes = tuple[int, ...]
 
 
 def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list[Array]:
-    """The norms along `axes`. Only an overflow costs a second pass."""
+    """The norms along `axes`. Only an overflow costs a CPU a second pass."""
 
     def norms(scale: float) -> list[Array]:
         def one(path: KeyPath, x: Array) -> Array:
@@ -36,9 +36,16 @@ def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list
 
         return [one(path, x) for path, x in arrays.items()]
 
+    def look_again() -> list[Array]:
+        is_fine = jnp.isfinite(sum(map(jnp.sum, plain)))
+        return lax.cond(is_fine, lambda: plain, lambda: norms(2.0**-80))
+
+    def look_once() -> list[Array]:
+        pairs = zip(plain, norms(2.0**-80), strict=True)
+        return [jnp.where(jnp.isfinite(x), x, y) for x, y in pairs]
+
     plain = norms(1)
-    is_fine = jnp.isfinite(sum(map(jnp.sum, plain)))
-    return lax.cond(is_fine, lambda: plain, lambda: norms(2.0**-80))
+    return lax.platform_dependent(cpu=look_again, default=look_once)
 
 
 class AdaptiveGradClip(AbstractTransform[CountState]):

@@ -176,6 +176,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             ~skips,
             lambda: self._accumulate(grads, state, context),
             lambda: (context.skip(), state),
+            usually=True,
         )
 
     def metrics(self, state: MultiStepsState) -> dict[str, ArrayLike]:
@@ -226,6 +227,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
 
         olds = state.acc_grads, context.trains, context.dtypes
         added = jax.tree.map_with_path(add, grads, *olds, is_leaf=is_none)
+        added = context._unless_dropped(added, state.acc_grads)
         value, valued = state.acc_value, jnp.where(n == 0, 0, state.value_weight)
         if objective.has("value"):
             value = self._added(value, objective.value, valued, weight)

@@ -42,7 +42,10 @@ def skip_not_finite(
         return sum(counts, zero_count())
 
     should_skip = ~all_finite(updates)
-    found = lax.cond(should_skip, count, zero_count)
+    # An accelerator counts in the same pass as it checks.
+    found = lax.platform_dependent(
+        cpu=lambda: lax.cond(should_skip, count, zero_count), default=count
+    )
     return should_skip, {"should_skip": should_skip, "num_not_finite": found}
 
 
