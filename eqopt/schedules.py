@@ -8,7 +8,7 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, final
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, cast, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from ._core.fields import (
     NON_NEGATIVE,
     POSITIVE,
     AbstractChecked,
+    Hyper,
     Number,
     Schedule,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "OneCycle",
     "Piecewise",
     "Polynomial",
+    "Product",
     "Restarts",
     "WarmupConstant",
     "WarmupCosine",
@@ -84,8 +86,43 @@ def _known(*values: Any) -> bool:
     return not any(isinstance(value, Array) for value in values)
 
 
+class _AbstractSchedule(AbstractChecked):
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to `__rmul__`
+
+    def __mul__(self, other: Hyper) -> "Product":
+        return Product(self, other)
+
+    def __rmul__(self, other: Hyper) -> "Product":
+        return Product(other, self)
+
+
 @final
-class Constant(AbstractChecked):
+class Product(_AbstractSchedule):
+    """The product of two schedules, or of one and a number. `*` makes one.
+
+    Attributes:
+        first: A number, a scalar array or any schedule.
+        second: Likewise.
+
+    Examples:
+        >>> from eqopt.schedules import Linear
+        >>> schedule = 0.5 * Linear(0.0, 1.0, 4) * (lambda t: 1 / t)
+        >>> float(schedule(2))
+        0.125
+    """
+
+    first: Hyper
+    second: Hyper
+
+    @checked
+    @promoting
+    def __call__(self, count: _Count) -> Array:
+        x, y = (f(count) if callable(f) else f for f in (self.first, self.second))
+        return jnp.ones_like(_float(count)) * cast(Array, x) * cast(Array, y)
+
+
+@final
+class Constant(_AbstractSchedule):
     """The same value at every step; Optax's `constant_schedule`.
 
     Attributes:
@@ -106,7 +143,7 @@ class Constant(AbstractChecked):
 
 
 @final
-class Linear(AbstractChecked):
+class Linear(_AbstractSchedule):
     """A straight line between two values; Optax's `linear_schedule`.
 
     Attributes:
@@ -135,7 +172,7 @@ class Linear(AbstractChecked):
 
 
 @final
-class Polynomial(AbstractChecked):
+class Polynomial(_AbstractSchedule):
     r"""A polynomial between two values; Optax's `polynomial_schedule`.
 
     With a fraction $s$ of the transition done, the value is
@@ -169,7 +206,7 @@ class Polynomial(AbstractChecked):
 
 
 @final
-class Cosine(AbstractChecked):
+class Cosine(_AbstractSchedule):
     r"""Half a cosine wave, falling; Optax's `cosine_decay_schedule`.
 
     With a fraction $s$ of the decay done, the value is
@@ -202,7 +239,7 @@ class Cosine(AbstractChecked):
 
 
 @final
-class WarmupConstant(AbstractChecked):
+class WarmupConstant(_AbstractSchedule):
     """A linear warm-up, then a constant; Optax's `warmup_constant_schedule`.
 
     Attributes:
@@ -229,7 +266,7 @@ class WarmupConstant(AbstractChecked):
 
 
 @final
-class WarmupCosine(AbstractChecked):
+class WarmupCosine(_AbstractSchedule):
     """A linear warm-up, then a cosine decay.
 
     This is Optax's `warmup_cosine_decay_schedule`, whose `peak_value` and `decay_steps`
@@ -276,8 +313,11 @@ class WarmupCosine(AbstractChecked):
 
 
 @final
-class WarmupStableDecay(AbstractChecked):
-    """A linear warm-up, a constant, then a linear decay over the last steps.
+class WarmupStableDecay(_AbstractSchedule):
+    """A linear warm-up, a constant, then a decay over the last steps.
+
+    With the share `s` of the decay done, the share of the way that is left is
+    `(1 - s) ** power`, or for a square-root cooldown `(1 - sqrt(s)) ** power`.
 
     Attributes:
         peak: The value between the warm-up and the decay.
@@ -286,6 +326,8 @@ class WarmupStableDecay(AbstractChecked):
         decay_steps: The length of the decay.
         init_value: The value that the warm-up starts from.
         end_value: The value from `total_steps` on.
+        cooldown: `"linear"` or `"sqrt"`.
+        power: The exponent of a power law.
 
     Examples:
         >>> from eqopt.schedules import WarmupStableDecay
@@ -300,6 +342,8 @@ class WarmupStableDecay(AbstractChecked):
     decay_steps: _NonNegative
     init_value: _NonNegative = 0.0
     end_value: _NonNegative = 0.0
+    cooldown: Literal["linear", "sqrt"] = eqx.field(default="linear", static=True)
+    power: _Positive = 1.0
 
     def __check_init__(self) -> None:
         AbstractChecked.__check_init__(self)  # Equinox runs a subclass's check first
@@ -315,11 +359,13 @@ class WarmupStableDecay(AbstractChecked):
     def __call__(self, count: _Count) -> Array:
         warmed = _progress(count, 0, self.warmup_steps)
         done = _progress(count, self.total_steps - self.decay_steps, self.decay_steps)
-        return _mix(_mix(self.init_value, self.peak, warmed), self.end_value, done)
+        left = 1 - (_power(done, 0.5) if self.cooldown == "sqrt" else done)
+        left = _power(left, self.power)
+        return _mix(self.end_value, _mix(self.init_value, self.peak, warmed), left)
 
 
 @final
-class Exponential(AbstractChecked):
+class Exponential(_AbstractSchedule):
     r"""Exponential decay or growth; Optax's `exponential_decay`.
 
     $$v \, r^{\max(t - t_0, 0) / T}$$
@@ -365,7 +411,7 @@ class Exponential(AbstractChecked):
 
 
 @final
-class OneCycle(AbstractChecked):
+class OneCycle(_AbstractSchedule):
     """A cosine rise, then a cosine fall; Optax's `cosine_onecycle_schedule`.
 
     Attributes:
@@ -399,7 +445,7 @@ class OneCycle(AbstractChecked):
 
 
 @final
-class Piecewise(AbstractChecked):
+class Piecewise(_AbstractSchedule):
     """A value that is multiplied by a factor at each boundary.
 
     This is Optax's `piecewise_constant_schedule`, or with `interpolate_type` its
@@ -477,7 +523,7 @@ def _join(
 
 
 @final
-class Join(AbstractChecked):
+class Join(_AbstractSchedule):
     """Schedules in turn, each counting from 0; Optax's `join_schedules`.
 
     Args:
@@ -536,7 +582,7 @@ def _cycle(
 
 
 @final
-class Restarts(AbstractChecked):
+class Restarts(_AbstractSchedule):
     """Cycles of warm-up and cosine decay, one after another; Optax's `sgdr_schedule`.
 
     Args:

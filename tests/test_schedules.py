@@ -29,6 +29,18 @@ def twin(ours, theirs, **kwargs):
 
 
 TWINS = [
+    (
+        np.float32(0.5) * s.Linear(1.0, 0.0, 30) * s.Cosine(2.0, 20),
+        lambda t: jnp.clip(1 - t / 30, 0) * optax.cosine_decay_schedule(1.0, 20)(t),
+    ),
+    (
+        s.WarmupStableDecay(2.0, 0, 30, 20, cooldown="sqrt"),
+        lambda t: 2 - 2 * jnp.sqrt(jnp.clip((t - 10) / 20, 0, 1)),
+    ),
+    (
+        s.WarmupStableDecay(2.0, 0, 30, 20, end_value=0.5, power=1.2),
+        optax.polynomial_schedule(2.0, 0.5, 1.2, 20, 10),
+    ),
     twin(s.Constant, optax.constant_schedule, value=0.3),
     twin(s.Linear, optax.linear_schedule, **ENDS),
     twin(s.Linear, optax.linear_schedule, **ENDS, transition_begin=5),
