@@ -37,8 +37,9 @@ CORE = [
     "tests/wrappers/test_freeze.py",
     "tests/wrappers/test_skipping.py",
     *(
-        f"tests/test_contract.py::test_contract[{name}]"
-        for name in ["AdamW", "Flatten", "Muon", "StochasticRounding"]
+        f"tests/test_contract.py::test_contract[{name}-{point}]"
+        for name in ["AdamW", "Muon", "MultiSteps-skip"]
+        for point in range(1, 14)
     ),
 ]
 

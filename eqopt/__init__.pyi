@@ -12,10 +12,13 @@ from ._bases.leaf import Leaf as Leaf
 from ._combinators.chain import Chain as Chain
 from ._combinators.graft import Graft as Graft
 from ._combinators.merge import Merge as Merge
+from ._combinators.multiply import Multiply as Multiply
+from ._combinators.mup import MuP as MuP
 from ._combinators.parallel import Parallel as Parallel
 from ._combinators.partition import Partition as Partition
 from ._combinators.reorder import Reorder as Reorder
 from ._combinators.route import Route as Route
+from ._combinators.stacked import Stacked as Stacked
 from ._core.bridge import from_optax as from_optax
 from ._core.bridge import to_optax as to_optax
 from ._core.fields import Decay as Decay
@@ -123,6 +126,7 @@ from ._tools.make_step import make_step as make_step
 from ._tools.metrics import metrics as metrics
 from ._tools.migrate import migrate as migrate
 from ._tools.replace import replace as replace
+from ._tools.reset import reset as reset
 from ._tools.run import run as run
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm

@@ -38,7 +38,7 @@ from ._core.fields import (
     Positive,
     Size,
 )
-from ._core.layout import Layout
+from ._core.layout import Layout, by_layer, lined_up
 from ._core.masks import Mask, mask_field
 from ._core.node import within
 from ._core.norm import norm
@@ -112,6 +112,7 @@ __all__ = [
     "WrapperState",
     "abs2",
     "as_optimizer",
+    "by_layer",
     "cast_like",
     "debias",
     "divide",
@@ -119,6 +120,7 @@ __all__ = [
     "each",
     "ema",
     "increment",
+    "lined_up",
     "mask_field",
     "norm",
     "real_zeros_like",

@@ -1,6 +1,7 @@
 """Selectors: say which leaves of a model an optimizer or a mask applies to.
 
-Selecting a submodule selects every leaf under it. Join selectors with `&`, `|` and `~`.
+Selecting a submodule selects every leaf under it. Join selectors with `&`, `|` and `~`,
+and index one to pick some layers of a stack or some rows of a table.
 
 Examples:
     >>> import equinox as eqx, eqopt
@@ -19,27 +20,35 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._core import layers
-from ._core.masks import AbstractSelector, Paths, under
-from ._core.trees import dotted, is_none, leaves, nodes, trainable
-from ._typing import PyTree, checked
+from ._core.layers import Reading
+from ._core.masks import AbstractSelector, Paths, Picks, under
+from ._core.trees import dotted, is_none, leaves
+from ._typing import checked
 
 __all__ = ["AbstractSelector", "leaf", "matrices", "path", "type", "where"]
 
 
 @checked
-def path(glob: str) -> AbstractSelector:
+def path(glob: str, *, required: bool = True) -> AbstractSelector:
     """The nodes whose dotted path, such as `blocks.0.attn.weight`, matches `glob`.
 
-    The pattern is `fnmatch`'s, so `*` also crosses dots. No match is an error.
+    Args:
+        glob: A pattern of `fnmatch`'s, so `*` also crosses dots. Brackets are taken as
+            they stand if some path has them.
+        required: Whether no match is an error.
     """
-    return _Path(glob)
+    return _Path(glob, required)
 
 
 @checked
-def type(*classes: builtins.type) -> AbstractSelector:
-    """The nodes that are instances of any of `classes`. No match is an error."""
-    return _Type(classes)
+def type(*classes: builtins.type, required: bool = True) -> AbstractSelector:
+    """The nodes that are instances of any of `classes`.
+
+    Args:
+        *classes: Usually Modules.
+        required: Whether no match is an error. Turn it off in a recipe for any model.
+    """
+    return _Type(classes, required)
 
 
 @checked
@@ -58,58 +67,78 @@ def _nothing(selector: AbstractSelector, advice: str) -> ValueError:
     return ValueError(f"{selector} finds nothing in the model. {advice}")
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Path(AbstractSelector):
-    glob: str
+class _AbstractNodes(AbstractSelector):
+    def _picks(self, reading: Reading) -> Picks:
+        return under(self._roots(reading), reading)
 
-    def _paths(self, model: PyTree) -> Paths:
-        names = {p: dotted(p) for p in nodes(model)}
-        roots = {p for p, name in names.items() if fnmatch.fnmatchcase(name, self.glob)}
-        if not roots:
+
+def _options(required: bool) -> str:
+    return "" if required else ", required=False"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Path(_AbstractNodes):
+    glob: str
+    required: bool
+
+    def _roots(self, reading: Reading) -> Paths:
+        names = {p: dotted(p) for p in reading.nodes}
+
+        def matching(glob: str) -> Paths:
+            return frozenset(p for p in names if fnmatch.fnmatchcase(names[p], glob))
+
+        roots = matching(self.glob.replace("[", "[[]")) or matching(self.glob)
+        if self.required and not roots:
             inside = [n for n in names.values() if n.endswith(f".{self.glob}")]
-            near = difflib.get_close_matches(self.glob, names.values(), cutoff=0)
-            guesses = [f"*.{self.glob}"] if inside else near
-            raise _nothing(self, f"Did you mean {' or '.join(map(repr, guesses))}?")
-        return under(roots, model)
+            near = difflib.get_close_matches(
+                self.glob, filter(None, names.values()), cutoff=0
+            )
+            guesses = " or ".join(map(repr, [f"*.{self.glob}"] if inside else near))
+            raise _nothing(
+                self, f"Did you mean {guesses}?" if near else "It has no paths."
+            )
+        return roots
 
     def __repr__(self) -> str:
-        return f"select.path({self.glob!r})"
+        return f"select.path({self.glob!r}{_options(self.required)})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Type(AbstractSelector):
+class _Type(_AbstractNodes):
     classes: tuple[builtins.type, ...]
+    required: bool
 
-    def _paths(self, model: PyTree) -> Paths:
-        parts = nodes(model)
-        roots = {p for p, node in parts.items() if isinstance(node, self.classes)}
-        if not roots:
+    def _roots(self, reading: Reading) -> Paths:
+        parts = reading.nodes
+        roots = frozenset(p for p in parts if isinstance(parts[p], self.classes))
+        if self.required and not roots:
             modules = (x for x in parts.values() if isinstance(x, eqx.Module))
             names = sorted({builtins.type(module).__name__ for module in modules})
             raise _nothing(self, f"Its Modules are: {', '.join(names) or 'none'}.")
-        return under(roots, model)
+        return roots
 
     def __repr__(self) -> str:
-        return f"select.type({', '.join(cls.__name__ for cls in self.classes)})"
+        names = ", ".join(cls.__name__ for cls in self.classes)
+        return f"select.type({names}{_options(self.required)})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Where(AbstractSelector):
+class _Where(_AbstractNodes):
     get: Callable[[Any], Any]
 
-    def _paths(self, model: PyTree) -> Paths:
+    def _roots(self, reading: Reading) -> Paths:
         mark = object()
         advice = "Its function must return parts of the model that it is given."
         try:
             marked = eqx.tree_at(
-                self.get, model, replace_fn=lambda _: mark, is_leaf=is_none
+                self.get, reading.model, replace_fn=lambda _: mark, is_leaf=is_none
             )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise _nothing(self, f"{advice} ({error})") from error
-        roots = {p for p, x in leaves(marked).items() if x is mark}
+        roots = frozenset(p for p, x in leaves(marked).items() if x is mark)
         if not roots:
             raise _nothing(self, advice)
-        return under(roots, model)
+        return roots
 
     def __repr__(self) -> str:
         return "select.where(...)"
@@ -119,14 +148,14 @@ class _Where(AbstractSelector):
 class _Leaf(AbstractSelector):
     predicate: Callable[[Any], Any]
 
-    def _paths(self, model: PyTree) -> Paths:
-        flags = {p: self.predicate(x) for p, x in leaves(trainable(model)).items()}
+    def _picks(self, reading: Reading) -> Picks:
+        flags = {p: self.predicate(x) for p, x in reading.weights.items()}
         if any(isinstance(flag, jax.Array) for flag in flags.values()):
             raise ValueError(
                 "select.leaf's predicate returned an array. It may look at a leaf's "
                 "shape and dtype, but not at its values."
             )
-        return frozenset(p for p, flag in flags.items() if flag)
+        return {p: True for p, flag in flags.items() if flag}
 
     def __repr__(self) -> str:
         return "select.leaf(...)"
@@ -134,15 +163,15 @@ class _Leaf(AbstractSelector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Matrices(AbstractSelector):
-    def _paths(self, model: PyTree) -> Paths:
-        return layers.matrices(model)
+    def _picks(self, reading: Reading) -> Picks:
+        return {p: True for p, place in reading.places.items() if place.is_matrix}
 
     def __repr__(self) -> str:
         return "select.matrices"
 
 
 matrices: AbstractSelector = _Matrices()
-"""The leaves with two or more axes, not counting those that stack Equinox layers.
+"""The leaves with two or more axes, not counting those that stack layers.
 
 A convolution's bias, whose extra axes only broadcast, is not a matrix.
 """

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 
 import pytest
 
@@ -6,11 +7,21 @@ import eqopt
 from eqopt.extend import within
 
 from .catalog import OPTIMIZERS
+from .helpers import sampled
+
+POINTS = range(1, 14)
+# One of each base meets every point, and the others a sample, unless with `--whole`.
+BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
+OTHERS = [(name, i) for name in OPTIMIZERS if name not in BASES for i in POINTS]
+REFUSED = {("Flatten", 2): ["a gradient of None"]}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_contract(name):
-    eqopt.testing.check_optimizer(OPTIMIZERS[name])
+@pytest.mark.parametrize(
+    ("name", "point"), [*itertools.product(BASES, POINTS), *sampled(OTHERS, 200)]
+)
+def test_contract(name, point):
+    refused = eqopt.testing.check_optimizer(OPTIMIZERS[name], points=[point])
+    assert refused == REFUSED.get((name, point), [])
 
 
 def test_no_export_is_left_out():
@@ -19,6 +30,6 @@ def test_no_export_is_left_out():
         for _, cls in inspect.getmembers(eqopt, inspect.isclass)
         if issubclass(cls, eqopt.AbstractOptimizer) and not inspect.isabstract(cls)
     }
-    # It breaks point 8 on purpose, and its own tests check the others.
-    covered = {eqopt.ShardState, *map(type, within(OPTIMIZERS))}
+    # Their own tests check these: one is exempt from point 8, one fits one model.
+    covered = {eqopt.ShardState, eqopt.MuP, *map(type, within(OPTIMIZERS))}
     assert sorted(cls.__name__ for cls in exported - covered) == []

@@ -17,9 +17,9 @@ from .._core.random import as_key
 from .._core.scalars import scalar
 from .._core.slots import slots
 from .._core.state import AbstractCountedState, Role, age, fields_of
-from .._core.step import Step
-from .._core.trees import leaves, only
-from .._typing import OptState, Params, PyTree, Updates
+from .._core.step import Step, times
+from .._core.trees import each, leaves, only
+from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .hooked import AbstractHooked
 
 
@@ -129,22 +129,27 @@ class Context(_Surroundings):
 
     @property
     def decays(self) -> PyTree:
-        """For each leaf, a Python bool: whether `weight_decay` applies to it."""
-        paths = self._stage._decaying(self._params, self._model)
-        return jax.tree.map_with_path(lambda path, _: path in paths, self._params)
+        """Each leaf's `weight_decay` after the mask and any factors, or else a hole."""
+        return self._decays(self._stage._optional_field("weight_decay"))
 
     def steps(
         self, directions: Updates, learning_rate: Any, weight_decay: Any = None
     ) -> PyTree:
         """A `Step` for each direction, with the decay where the stage's mask has it."""
-        if paths := self._stage._decaying(self._params, self._model):
+        decays = self._decays(weight_decay)
+        return each(lambda u, decay: Step(u, learning_rate, decay), directions, decays)
+
+    def _decays(self, weight_decay: Any) -> PyTree:
+        if picks := self._stage._decaying(self._params, self._model):
             self._call.need_params(self._stage)
-        return jax.tree.map_with_path(
-            lambda path, u: Step(
-                u, learning_rate, weight_decay if path in paths else None
-            ),
-            directions,
-        )
+
+        def decay(path: KeyPath, weight: Array) -> Any:
+            if path not in picks or weight_decay is None:
+                return None
+            value = times(weight_decay, self._call.decays.get(path))
+            return value if picks[path] is True else jnp.where(picks[path], value, 0)
+
+        return jax.tree.map_with_path(decay, self._params)
 
     def update(
         self,
@@ -163,7 +168,7 @@ class Context(_Surroundings):
             weights: What it sees as weights; by default, the stage's.
             **extra: In place of the extra arguments of these names.
         """
-        call = self._call.wanting(Want.UPDATES)
+        call = dataclasses.replace(self._call, want=Want.UPDATES, rates={}, decays={})
         if extra:
             objective, rest = split_extra({**self.extra, **extra})
             call = dataclasses.replace(call, objective=objective, extra=rest)

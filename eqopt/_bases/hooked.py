@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._core.fields import hyperparameters, is_zero, resolve_schedules
+from .._core.layers import as_reading
 from .._core.layout import Layout
-from .._core.masks import Paths, chosen, mask_field, masks_of
+from .._core.masks import Paths, Picks, chosen, mask_field, masks_of, picked
 from .._core.node import Part
 from .._core.optimizer import AbstractSingleStream
 from .._core.random import as_key, key_data
@@ -65,23 +66,33 @@ class AbstractHooked(AbstractSingleStream[State]):
         found = self._layouts(params, model)
         return {path: x for path, x in found.items() if x.kind in self.kinds}
 
-    def _decaying(self, params: Params, model: PyTree) -> Paths:
-        """The leaves of `params` that `weight_decay` and `mask` apply to."""
-        paths = frozenset(leaves(params))
-        if (mask := self._optional_field("mask")) is not None:
-            paths &= chosen(mask, model)
-        return frozenset() if is_zero(self._optional_field("weight_decay")) else paths
+    def _decaying(self, params: Params, model: PyTree) -> Picks:
+        """The leaves of `params`, or their parts, that `weight_decay` applies to."""
+        if is_zero(self._optional_field("weight_decay")):
+            return {}
+        mask, reading = self._optional_field("mask"), as_reading(model)
+        picks = (
+            dict.fromkeys(leaves(params), True)
+            if mask is None
+            else picked(mask, reading)
+        )
+        own = leaves(params).keys() - reading.untrainable
+        return {path: pick for path, pick in picks.items() if path in own}
 
     def _mask_members(self, model: PyTree) -> dict[str, Paths]:
-        """The leaves that each of its masks picks. `None` picks all."""
-        masks = masks_of(self).items()
-        return {name: chosen(True if x is None else x, model) for name, x in masks}
+        """The leaves that each of its masks picks any of. `None` picks all."""
+        masks, decay_mask = masks_of(self).items(), self._optional_field("mask")
+        # Only the decay can apply to a part of a leaf.
+        return {
+            name: frozenset(
+                (picked if x is decay_mask else chosen)(True if x is None else x, model)
+            )
+            for name, x in masks
+        }
 
     def _before_init(self, model: PyTree) -> Self:
         """`self` as its first step sees it. A mask that does not fit fails now."""
-        for mask in masks_of(self).values():
-            if mask is not None:
-                chosen(mask, model)
+        self._mask_members(model)
         return resolve_schedules(self, zero_count())
 
     def _at_step(self, state: Any) -> Self:
@@ -142,6 +153,10 @@ class AbstractHooked(AbstractSingleStream[State]):
         views = self._matrices(params, model) if has_views else {}
         remarks = {path: [str(layout)] for path, layout in views.items()}
         if not is_zero(self._optional_field("weight_decay")):
-            for path in leaves(params).keys() - self._decaying(params, model):
-                remarks.setdefault(path, []).append("no decay")
+            picks = self._decaying(params, model)
+            for path in (
+                path for path in leaves(params) if picks.get(path) is not True
+            ):
+                remark = "some decay" if path in picks else "no decay"
+                remarks.setdefault(path, []).append(remark)
         return {path: ", ".join(parts) for path, parts in remarks.items()}

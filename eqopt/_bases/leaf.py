@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -10,17 +11,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
-from .._core.arrays import cast_like, place_with, widen, working_dtype
+from .._core.arrays import cast_like, place_with, placed_leading, widen, working_dtype
 from .._core.call import Call
-from .._core.layout import Layout
+from .._core.layout import Layout, by_layer
 from .._core.numerics import bounded
 from .._core.objective import Objective
 from .._core.optimizer import AbstractStage
 from .._core.state import AbstractCountedState, Role, age, declarations, fields_of
-from .._core.step import Step
-from .._core.trees import is_none
+from .._core.step import Step, faster
+from .._core.trees import is_none, leaves
 from .._typing import KeyPath, Params, PyTree, Updates
 from ..control import in_jit
 from .context import Context
@@ -34,6 +36,8 @@ _BY_LEAF = Role.LIKE_WEIGHTS, Role.COPY, Role.SUMMARY
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """What a rule may know about the leaf that it is working on.
+
+    A rule that is not `flattenable` gets each layer of a stack as a leaf of its own.
 
     Attributes:
         t: The number of this step, from 1, as a float. Use it to correct bias: a leaf
@@ -51,6 +55,7 @@ class Leaf:
     layout: Layout | None = None
     masks: frozenset[str] = frozenset()
     _context: Context = cast(Any, None)
+    _layer: Any = 0
 
     @property
     def param(self) -> Inexact[Array, "..."]:
@@ -60,7 +65,8 @@ class Leaf:
     @property
     def key(self) -> PRNGKeyArray:
         """A random key, new for each leaf and step. See `Random`."""
-        return jax.random.fold_in(self._context.key, self.index)
+        key = jax.random.fold_in(self._context.key, self.index)
+        return jax.random.fold_in(key, self._layer)
 
     @property
     def extra(self) -> Mapping[str, Any]:
@@ -105,45 +111,90 @@ class AbstractByLeaf(AbstractHooked[Counted], AbstractStage[Counted]):
     bounds_gradients: ClassVar[bool] = True
 
     def _on_leaves(
-        self,
-        hook: Callable[[Array, Counted, Leaf, Array], tuple[Any, Counted]],
-        context: Context,
+        self, hook: Callable[..., tuple[Any, Counted]], context: Context
     ) -> Callable[[int, KeyPath, Array, Counted, Array], tuple[Any, Counted]]:
-        """`hook(grad, state, leaf, weight)`, traced once for each sort of leaf."""
+        """`hook(grad, state, leaf, weight, factor)`, traced once for each sort."""
         params, model, state = context._params, context._model, context._state
         layouts, members = self._layouts(params, model), self._mask_members(model)
-        if decaying := self._decaying(params, model):
-            context._call.need_params(self)
+        decays, common = leaves(context.decays), state.count.astype(float) + 1
+        usual = self._optional_field("weight_decay")
 
         @functools.partial(jax.jit, static_argnums=0)
         def run(
-            sort: Any, grad: Array, old: Counted, weight: Array, t: Array, index: Any
+            sort: Any, grad: Array, old: Counted, weight: Array, t: Array, *rest: Any
         ) -> tuple[Any, Counted]:
             def param() -> Array:
                 context._call.need_params(self)
                 return widen(weight)
 
-            decays, layout, masks = sort
+            (is_usual, layout, masks), (index, decay, factor) = sort, rest
             grad = grad.astype(working_dtype(weight))
             t = t.astype(jnp.finfo(grad.dtype).dtype)
-            decay = self._optional_field("weight_decay") if decays else None
-            leaf = Leaf(t, index, decay, param, layout, masks, context)
-            shared = fields_of(state, Role.SHARED, Role.KEY)
-            result, new = hook(grad, dataclasses.replace(old, **shared), leaf, weight)
-            new = dataclasses.replace(new, **dict.fromkeys(shared))
+            leaf = Leaf(
+                t, index, usual if is_usual else decay, param, layout, masks, context
+            )
+            result, new = hook(grad, old, leaf, weight, factor)
             return result, jax.tree.map(cast_like, new, old)
-
-        common = state.count.astype(float) + 1
 
         def on_leaf(
             i: int, path: KeyPath, grad: Array, old: Counted, weight: Array
         ) -> tuple[Any, Counted]:
             masks = frozenset(name for name in members if path in members[name])
             t = age(state, path).astype(float) + 1 if state.start else common
-            sort = path in decaying, layouts.get(path), masks
-            return run(sort, grad, old, weight, t, np.int32(i))
+            is_usual = decays.get(path) is usual  # which may be a Python number
+            rest = None if is_usual else decays.get(path), context._call.rates.get(path)
+            sort = is_usual, layouts.get(path), masks
+            return run(sort, grad, old, weight, t, np.int32(i), *rest)
 
         return on_leaf
+
+
+def _on_layers(
+    direction: Callable[[Array, Counted, Leaf], tuple[Any, Counted]],
+    grad: Array,
+    state: Counted,
+    leaf: Leaf,
+    weight: Array,
+) -> tuple[Any, Counted]:
+    """`direction` on each layer of a stack, as if it were a leaf of its own."""
+    assert leaf.layout is not None
+    stack, layout = leaf.layout.stack, leaf.layout.one_layer()
+
+    def spread(x: Any) -> Any:
+        """With the axes of the stack, if it differs along the leaf at all."""
+        if x is None or jnp.ndim(x) == 0:
+            return None
+        return placed_leading(
+            jnp.broadcast_to(x, stack + x.shape[len(stack) :]), weight
+        )
+
+    def one(
+        grad: Array, state: Counted, weight: Array, t: Any, decay: Any, index: Array
+    ) -> Any:
+        def param() -> Array:
+            leaf._param()
+            return widen(weight)
+
+        own = dataclasses.replace(
+            leaf,
+            t=leaf.t if t is None else t.reshape(()),
+            weight_decay=leaf.weight_decay if decay is None else decay,
+            layout=layout,
+            _param=param,
+            _layer=index,
+        )
+        result, new = direction(grad, state, own)
+        if isinstance(result, Step):  # so that they line up with the stack afterwards
+            parts = (None if x is None else jnp.asarray(x) for x in result[1:])
+            lifted = (
+                x if x is None else lax.broadcast_to_rank(x, grad.ndim) for x in parts
+            )
+            result = Step(result.direction, *lifted)
+        return result, new
+
+    index = placed_leading(jnp.arange(math.prod(stack)).reshape(stack), weight)
+    mapped = spread(leaf.t), spread(leaf.weight_decay), index
+    return by_layer(one, leaf.layout)(grad, state, weight, *mapped)
 
 
 class AbstractLeafwise(AbstractByLeaf[Counted]):
@@ -174,6 +225,10 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
         rule, layouts = self._before_init(model), self._layouts(params, model)
 
         def init(layout: Layout | None, weight: Array) -> Counted:
+            if layout is not None and layout.stacked and not self.flattenable:
+                one = functools.partial(init, layout.one_layer())
+                state = by_layer(one, layout)(weight)
+                return jax.tree.map(lambda x: place_with(x, weight), state)
             weight = widen(weight)
             state = jax.tree.map(
                 lambda x: place_with(x, weight), rule.init_leaf(weight)
@@ -192,11 +247,23 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
     ) -> tuple[PyTree, Counted]:
         rule = self._at_step(state)
 
-        def hook(grad: Array, old: Counted, leaf: Leaf, weight: Array) -> Any:
+        def direction(grad: Array, old: Counted, leaf: Leaf) -> tuple[Any, Counted]:
+            shared = fields_of(state, Role.SHARED, Role.KEY)
+            result, new = rule.direction(grad, dataclasses.replace(old, **shared), leaf)
+            return result, dataclasses.replace(new, **dict.fromkeys(shared))
+
+        def hook(
+            grad: Array, old: Counted, leaf: Leaf, weight: Array, factor: Any
+        ) -> Any:
             grad = bounded(grad) if rule.bounds_gradients else grad
-            result, new = rule.direction(grad, old, leaf)
+            is_stack = leaf.layout is not None and leaf.layout.stacked > 0
+            if is_stack and (leaf.t.ndim or not self.flattenable):
+                result, new = _on_layers(direction, grad, old, leaf, weight)
+            else:
+                result, new = direction(grad, old, leaf)
             if not isinstance(result, Step):
                 result = rule._bare_direction(result, leaf)
+            result = result if factor is None else faster(result, factor)
             return call.finish(result, weight), new
 
         run = rule._on_leaves(

@@ -200,20 +200,19 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         context = Context(rule, params, call.model, grads, state, call)
         directions, new = rule._directions(context, views)
 
-        def step(path: KeyPath, _: Array, decays: bool) -> Step:
-            decay = rule._optional_field("weight_decay") if decays else None
+        def step(path: KeyPath, _: Array, decay: Any) -> Step:
             if rule.waits_a_step and decay is not None:
                 decay = jnp.where(age(state, path) > 0, decay, 0)
             return Step(directions[path], rule.learning_rate, decay)
 
-        steps = jax.tree.map_with_path(step, grads, only(context.decays, directions))
+        steps = jax.tree.map_with_path(step, grads, context.decays)
         new = dataclasses.replace(self._next_state(new, state), fallback=fallback)
-        return merge(call.emit(steps, params), others), new
+        return merge(call.emit(call.multiplied(steps), params), others), new
 
     def _directions(
         self, context: Context, views: dict[KeyPath, Layout]
     ) -> tuple[dict[KeyPath, Array], State]:
-        def hook(grad: Array, old: State, leaf: Leaf, weight: Array) -> Any:
+        def hook(grad: Array, old: State, leaf: Leaf, *_: Any) -> Any:
             # This power leaves room to add up the squares of a whole matrix.
             grad = bounded(grad, power=2.5) if self.bounds_gradients else grad
             return self.accumulate(grad, old, leaf)
@@ -338,7 +337,7 @@ def _solve(
         passing = []
         for view, work in zip(views, works, strict=True):
             inputs = tuple(view.to_matrices(neutral(x, mesh)) for x in work.inputs)
-            passing.append((inputs, jnp.full(view.count, work.t)))
+            passing.append((inputs, jnp.repeat(work.t, view.count // work.t.size)))
         each = jax.vmap(one, (None, 0, 0), axis_name=_STACK)
         directions, kept = stacked(each, shared, passing, [w.summaries for w in works])
         return [

@@ -51,5 +51,6 @@ class AbstractTransform(AbstractHooked[State], AbstractStage[State]):
         context = Context(stage, params, call.model, grads, state, call)
         results, new = stage.transform(grads, state, context)
         new = eqx.combine(each(cast_like, self._next_state(new, state), state), state)
-        emit = call.emit_weights if self.gives_weights else call.emit
-        return emit(results, params), new
+        if self.gives_weights:
+            return call.emit_weights(results, params), new
+        return call.emit(call.multiplied(results), params), new

@@ -1,7 +1,7 @@
 """The base of optimizers whose step for one leaf depends on all the others."""
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from .._core.arrays import cast_like, working_dtype
 from .._core.call import Call
 from .._core.numerics import bounded
 from .._core.optimizer import AbstractStage
-from .._core.step import Step
+from .._core.step import is_step
 from .._core.trees import each
 from .._typing import Params, PyTree, Updates
 from .context import Context, InitContext
@@ -63,9 +63,6 @@ class AbstractTreeRule(AbstractHooked[Counted], AbstractStage[Counted]):
             grad = jnp.asarray(grad, working_dtype(weight))
             return bounded(grad) if self.bounds_gradients else grad
 
-        def is_step(x: Any) -> bool:
-            return isinstance(x, Step)
-
         rule = self._at_step(state)
         context = Context(rule, params, call.model, grads, state, call)
         steps, new = rule.direction(each(prepare, grads, params), state, context)
@@ -76,4 +73,4 @@ class AbstractTreeRule(AbstractHooked[Counted], AbstractStage[Counted]):
             )
             steps = context.steps(steps, rate, decay)
         new = each(cast_like, self._next_state(new, state), state)
-        return call.emit(steps, params), eqx.combine(new, state)
+        return call.emit(call.multiplied(steps), params), eqx.combine(new, state)

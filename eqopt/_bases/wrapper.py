@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike
 from .._core.arrays import cast_like, widen
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Want, no_direction
+from .._core.layers import as_reading
 from .._core.node import Part, within
 from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.state import (
@@ -189,7 +190,11 @@ def _anchored(state: Any, weights: Params) -> Any:
 
 def _following_edits(state: Any, params: Params, model: PyTree) -> Any:
     """Move the copies as far as the weights were moved since the last step."""
-    weights, anchors, stored = leaves(params), leaves(state.anchor), leaves(model)
+    weights, anchors, stored = (
+        leaves(params),
+        leaves(state.anchor),
+        as_reading(model).weights,
+    )
 
     def follow(path: KeyPath, copy: Array) -> Array:
         anchor, info = widen(anchors[path]), jnp.finfo(stored[path].dtype)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ from .._core.objective import Objective
 from .._core.optimizer import AbstractOptimizer, AbstractStage
 from .._core.random import split_key
 from .._core.trees import leaves, only, quoted
-from .._typing import Params, PyTree, Updates
+from .._core.walk import is_rate, rate_stages
+from .._typing import KeyPath, Params, PyTree, Updates
 from ._streams import (
     AbstractMultiStream,
     check_not_owners,
@@ -155,11 +157,14 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             return own.then(earlier) if i else call.objective
 
         stack, states, is_done = unpack(grads, self.n_in), [], False
-        for i, part in enumerate(self._parts(state, params, call.model)[:n]):
+        parts = self._parts(state, params, call.model)
+        applying = _applying_rates(parts, call.model) if call.rates else {}
+        for i, part in enumerate(parts[:n]):
             stage, weights = self.stages[i], part.params
             # The last stage finishes the job, so that any `cond` in it has the write.
             is_done = i == len(state) - 1 and _are_same(weights, params)
-            told = call.about(objective(i))
+            rates = {p: x for p, x in call.rates.items() if applying.get(p) == i}
+            told = dataclasses.replace(call, objective=objective(i), rates=rates)
             results, new = stage._apply(
                 pack(stack[: stage.n_in]),
                 part.state,
@@ -176,6 +181,16 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         self, state: tuple[Any, ...], params: Params, model: PyTree
     ) -> Sequence[Part]:
         return list(map(Part, self.stages, state, self._weights(params)))
+
+
+def _applying_rates(parts: Sequence[Part], model: PyTree) -> dict[KeyPath, int]:
+    """For each leaf, the number of the stage that `rate_stages` would find."""
+    found = [
+        (is_rate(visit), i, path)
+        for i, part in enumerate(parts)
+        for path, visit in rate_stages(part, model).items()
+    ]
+    return {path: i for _, i, path in sorted(found, key=lambda x: x[:2])}
 
 
 def _check_shapes(updates: Updates, params: Params) -> None:

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -9,6 +10,7 @@ from .._core.arrays import widen, working_dtype
 from .._core.bridge import as_optimizer
 from .._core.call import Call, Want
 from .._core.fields import is_zero
+from .._core.layout import Layout, by_layer, lined_up, natural_layouts
 from .._core.node import Part
 from .._core.norm import norm
 from .._core.numerics import divide
@@ -27,24 +29,29 @@ def _factored(result: Array | Step, weight: Array) -> tuple[Any, Array]:
     """An update as a number times an array, so that no product is stored for a norm."""
     if not isinstance(result, Step):
         return 1.0, widen(result)
-    if is_zero(result.weight_decay):
+    if is_zero(result.weight_decay) and jnp.ndim(result.learning_rate) == 0:
         return -result.learning_rate, result.direction
     return 1.0, result.update(weight)
 
 
-def _rescale(weight: Array, direction: Any, magnitude: Any) -> Array | None:
+def _rescale(
+    weight: Array, layout: Layout | None, direction: Any, magnitude: Any
+) -> Array | None:
     if direction is None or magnitude is None:
         return None
     (a, d), (b, m) = _factored(direction, weight), _factored(magnitude, weight)
-    factor = jnp.sign(a) * abs(b) * divide(norm(m), norm(d))
+    ratio = by_layer(lambda d, m: divide(norm(m), norm(d)), layout)(d, m)
+    factor = jnp.sign(a) * abs(b) * lined_up(ratio, d.ndim)
     return (d * factor).astype(working_dtype(weight))
 
 
 class Graft(AbstractSingleStream[tuple[Any, Any]]):
     r"""Step where one optimizer points, as far as another would go.
 
-    For each leaf, with updates $d$ and $m$, the update is $d \|m\| / \|d\|$, or zero if
-    $d$ is. The state is the pair of theirs. From Agarwal et al., *Disentangling
+    For each leaf, or layer of a stack, with updates $d$ and $m$, the update is
+    $d \|m\| / \|d\|$, or zero if $d$ is. The state is the pair of theirs.
+
+    From Agarwal et al., *Disentangling
     Adaptive Gradient Methods from Learning Rates*, arXiv 2002.11803.
 
     Args:
@@ -85,7 +92,9 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
             (params, params),
             call.wanting(Want.STEPS if has_steps else Want.UPDATES),
         )
-        return call.emit(each(_rescale, params, *streams), params), state
+        found = natural_layouts(params, call.model)
+        layouts = jax.tree.map_with_path(lambda path, _: found.get(path), params)
+        return call.emit(each(_rescale, params, layouts, *streams), params), state
 
     def _parts(
         self, state: tuple[Any, Any], params: Params, model: PyTree

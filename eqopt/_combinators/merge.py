@@ -66,7 +66,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
         self, grads: Updates, state: tuple[()], params: Params, call: Call
     ) -> tuple[PyTree, tuple[()]]:
         merged = each(self._merge, *self._inputs(grads))
-        return call.emit(merged, self._carry(params)), state
+        return call.emit(call.multiplied(merged), self._carry(params)), state
 
     def _parts(self, state: tuple[()], params: Params, model: PyTree) -> Sequence[Part]:
         return ()

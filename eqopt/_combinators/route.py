@@ -29,6 +29,7 @@ class Route(AbstractGrouped[RouteState]):
         *routes: Pairs of a selector, or any other mask, and an optimizer. `None` in
             place of an optimizer freezes the leaves.
         default: For the other leaves. Without it, any such leaf is an error.
+        **named: More routes, after those, under names for `describe` and `metrics`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -42,12 +43,16 @@ class Route(AbstractGrouped[RouteState]):
     optimizers: tuple[AbstractOptimizer[Any] | None, ...]
     default: AbstractOptimizer[Any] | None
     has_default: bool = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
         self,
         *routes: tuple[Any, OptimizerLike | None],
         default: OptimizerLike | None | EllipsisType = ...,
+        **named: tuple[Any, OptimizerLike | None],
     ):
+        self.names = (*map(str, range(len(routes))), *named)
+        routes = (*routes, *named.values())
         for route in routes:
             is_pair = type(route) in (tuple, list) and len(route) == 2
             if not is_pair or isinstance(route[0], AbstractOptimizer | OptaxLike):
@@ -64,7 +69,7 @@ class Route(AbstractGrouped[RouteState]):
         groups, left = [], frozenset(leaves(params))
         for i, selector in enumerate(self.selectors):
             paths = left & chosen(selector, model)
-            groups.append(Group(i, self.optimizers[i], paths))
+            groups.append(Group(self.names[i], self.optimizers[i], paths))
             left -= paths
         if left and not self.has_default:
             path = next(path for path in leaves(params) if path in left)

@@ -33,6 +33,16 @@ def placed(x: Array, reference: Array) -> Array:
     return jax.sharding.reshard(x, sharding)
 
 
+def placed_leading(x: Array, reference: Array) -> Array:
+    """`x`, split over explicit mesh axes as those of `reference` that it shares are."""
+    sharding = jax.typeof(reference).sharding
+    if not any(sharding.spec):
+        return x
+    pairs = zip(sharding.spec, x.shape, reference.shape, strict=False)
+    spec = PartitionSpec(*(axis if n == m else None for axis, n, m in pairs))
+    return jax.sharding.reshard(x, sharding.update(spec=spec))
+
+
 def cast_like(x: Array, reference: Array) -> Array:
     """`x`, ready to replace `reference`: the same dtype and the same layout."""
     if jnp.issubdtype(reference.dtype, jax.dtypes.prng_key):

@@ -171,7 +171,7 @@ class FromOptax(AbstractStage[Any]):
                 x if old.leaf is None or old.leaf in given else old.value
                 for old, x in pairs
             )
-        return call.emit(only(updates, given), params), new
+        return call.emit(call.multiplied(only(updates, given)), params), new
 
     def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
         if not any(isinstance(x, AbstractState) for x in states_in(state).values()):

@@ -2,15 +2,17 @@
 
 import dataclasses
 import enum
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jaxtyping import Array
 
-from .._typing import Params, PyTree
+from .._typing import KeyPath, Params, PyTree
 from .arrays import cast_like, widen, working_dtype
 from .branches import Gate
 from .objective import Objective
-from .step import Step, written
+from .step import Step, faster, is_step, written
 from .trees import each
 
 
@@ -28,11 +30,14 @@ class Call:
 
     Attributes:
         want: The form of the result.
-        model: The whole model as it is stored, which masks are read against.
+        model: The whole model as it is stored, or a `Reading` of it, which masks
+            are read against.
         has_params: If false, the weights are stand-ins that only have the right shapes.
         objective: What is known of the loss that the gradients belong to.
         extra: The caller's other keyword arguments.
         gate: What makes the step's branches.
+        rates: Factors on some leaves' learning rates, for the stage that applies them.
+        decays: Factors on their weight decay, likewise.
     """
 
     want: Want
@@ -41,6 +46,8 @@ class Call:
     objective: Objective
     extra: dict[str, Any]
     gate: Gate = dataclasses.field(default_factory=Gate)
+    rates: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
+    decays: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
 
     def wanting(self, want: Want) -> "Call":
         return dataclasses.replace(self, want=want)
@@ -68,6 +75,16 @@ class Call:
         elif self.want is Want.STEPS:
             raise no_direction()
         return written(result, weight) if self.want is Want.WEIGHTS else result
+
+    def multiplied(self, results: PyTree) -> PyTree:
+        """A tree of updates or steps, with the factors on the rates applied."""
+        if not self.rates:
+            return results
+        return jax.tree.map_with_path(
+            lambda path, x: faster(x, self.rates.get(path)),
+            results,
+            is_leaf=is_step,
+        )
 
     def emit(self, results: PyTree, params: Params) -> PyTree:
         """A tree of updates or steps, in the form that is wanted."""

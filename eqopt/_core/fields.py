@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import reprlib
 from collections.abc import Callable
 from typing import (
@@ -16,6 +17,7 @@ from typing import (
 )
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from beartype.door import is_bearable
@@ -95,6 +97,22 @@ def _expected(hint: Any, bounds: Range | None) -> str:
     return "a number or a scalar array" + (", or a schedule" if schedulable else "")
 
 
+def _advice(name: str, value: Any) -> str:
+    """For a tree or an array in place of one rate."""
+    is_many = (
+        np.ndim(value) > 0
+        if eqx.is_array(value)
+        else not jax.tree_util.all_leaves([value])
+    )
+    if (
+        not is_many
+        or value is None
+        or not re.search("rate|decay|size|value|peak|first|second", name)
+    ):
+        return ""
+    return " For a rate or a decay for each group, layer or element, use `Multiply`."
+
+
 class AbstractChecked(eqx.Module):
     """A Module whose constructor checks each field against its annotation."""
 
@@ -111,7 +129,7 @@ class AbstractChecked(eqx.Module):
             if is_flag or not is_bearable(value, hint, conf=CONF):
                 raise TypeCheckError(
                     f"{what} must be {_expected(hint, bounds)}, "
-                    f"but got {reprlib.repr(value)}."
+                    f"but got {reprlib.repr(value)}.{_advice(name, value)}"
                 )
             is_number = isinstance(value, int | float | np.number)
             if bounds and is_number and value not in bounds:
@@ -130,21 +148,24 @@ def hyperparameters(module: eqx.Module) -> dict[str, Any]:
 
 def resolve_schedules(module: _Module, count: Int[Array, ""]) -> _Module:
     """`module` with each schedule among its fields replaced by its value at `count`."""
-    values = {
-        name: jnp.asarray(value(count))
+    values: dict[str, Any] = {
+        name: value(count)
         for name, value in hyperparameters(module).items()
         if callable(value)
     }
     for name, value in values.items():
-        if value.shape != ():
+        is_one = eqx.is_array_like(value) and np.ndim(value) == 0
+        if not is_one:
             raise ValueError(
                 f"{type(module).__name__}: the schedule for `{name}` must return a "
-                f"scalar, but returned shape {value.shape}."
+                f"scalar, but returned {eqx.tree_pformat(value)}.{_advice(name, value)}"
             )
     if not values:
         return module
     return eqx.tree_at(
-        lambda m: [getattr(m, name) for name in values], module, list(values.values())
+        lambda m: [getattr(m, name) for name in values],
+        module,
+        [jnp.asarray(value) for value in values.values()],
     )
 
 

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import math
-from typing import Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._typing import KeyPath, PyTree
-from . import layers
+from .layers import as_reading
 from .trees import leaves
 
 Axes: TypeAlias = tuple[int, ...]
@@ -64,6 +65,21 @@ class Layout:
         """The number of matrices."""
         return math.prod(self.shape) // (self.rows * self.columns)
 
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The sizes of the axes that count layers."""
+        return self.shape[: self.stacked]
+
+    def one_layer(self) -> "Layout":
+        """The layout that each layer of the stack would have alone."""
+        n = self.stacked
+        out_axes, in_axes = (
+            tuple(axis - n for axis in axes) for axes in (self.out_axes, self.in_axes)
+        )
+        return dataclasses.replace(
+            self, shape=self.shape[n:], out_axes=out_axes, in_axes=in_axes, stacked=0
+        )
+
     def to_matrices(self, x: Array) -> Array:
         """An array of the leaf's shape as `(count, rows, columns)`."""
         return x.transpose(self._order).reshape(self.count, self.rows, self.columns)
@@ -97,17 +113,31 @@ class Layout:
         return f"{self.count} {plural} of {size}"
 
 
+def by_layer(fn: Callable[..., Any], layout: Layout | None) -> Callable[..., Any]:
+    """`fn`, run on each layer of a stack apart. Use it around any norm or mean."""
+    for _ in () if layout is None else layout.stack:
+        fn = jax.vmap(fn)
+    return fn
+
+
+def lined_up(x: ArrayLike, ndim: int) -> Any:
+    """`x` with axes added at its end, to line up with a leaf's leading axes."""
+    if not isinstance(x, jax.Array | np.ndarray) or x.ndim == 0:
+        return x
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
 def natural_layouts(params: PyTree, model: PyTree) -> dict[KeyPath, Layout]:
     """Each leaf that is not empty, as its layer, if it has one, lays it out."""
-    owners, matrices = layers.owners(model), layers.matrices(model)
+    places = as_reading(model).places
 
     def read(path: KeyPath, shape: tuple[int, ...]) -> Layout:
-        layer, stacked = owners.get(path, (None, 0))
+        layer, stacked, is_matrix = places.get(path, (None, 0, False))
         own = tuple(range(stacked, len(shape)))
         layout = functools.partial(
             Layout, shape, stacked=stacked, in_layer=layer is not None
         )
-        if path not in matrices or isinstance(layer, eqx.nn.LayerNorm | eqx.nn.RMSNorm):
+        if not is_matrix or isinstance(layer, eqx.nn.LayerNorm | eqx.nn.RMSNorm):
             return layout(own, (), "vector")
         if isinstance(layer, eqx.nn.Conv | eqx.nn.ConvTranspose):
             return layout(own[:1], own[1:], kernel=math.prod(shape[stacked + 2 :]))

@@ -3,39 +3,70 @@
 import abc
 import dataclasses
 import enum
+import hashlib
 import reprlib
 from collections.abc import Callable, Container, Hashable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from wadler_lindig import TextDoc
 
 from .._typing import KeyPath, PyTree
-from .trees import ancestor, leaves, nodes, quoted, trainable
+from .layers import Reading, as_reading
+from .layout import lined_up
+from .trees import ancestor, leaves, quoted, trainable
 
 Paths = frozenset[KeyPath]
+Picks: TypeAlias = dict[KeyPath, Any]
+"""For each leaf that is picked, `True`, or bools that broadcast against it."""
 
 
 class AbstractSelector(abc.ABC):
-    """A choice of a model's leaves. Join selectors with `&`, `|` and `~`."""
+    """A choice of a model's leaves. Join selectors with `&`, `|` and `~`.
+
+    `selector[index]` picks along the leading axes of its leaves: the layers of a stack
+    or the rows of a table. On a list of Modules it picks those Modules, so that one
+    recipe serves a model whether it is stacked or not.
+    """
 
     @abc.abstractmethod
-    def _paths(self, model: PyTree) -> Paths:
-        """The paths of the trainable leaves that are chosen."""
+    def _picks(self, reading: Reading) -> Picks:
+        """The trainable leaves that are chosen."""
+
+    def _roots(self, reading: Reading) -> Paths:
+        """The nodes that it names, if it names any."""
+        return frozenset()
+
+    def mask(self, model: PyTree) -> PyTree:
+        """A bool for each leaf of `model`, for `eqx.filter` and `eqx.partition`."""
+        paths = chosen(self, model)
+        return jax.tree.map_with_path(lambda path, _: path in paths, model)
+
+    def __getitem__(self, index: Any) -> "AbstractSelector":
+        parts = index if isinstance(index, tuple) else (index,)
+        return _Indexed(self, tuple(map(_Constant.of_index, parts)))
+
+    __iter__ = None  # or Python would iterate for ever by indexing
 
     def __and__(self, other: "AbstractSelector") -> "AbstractSelector":
-        return _Both(self, as_mask(other))
+        return _Joined(self, "&", as_mask(other))
 
     def __or__(self, other: "AbstractSelector") -> "AbstractSelector":
-        return _Either(self, as_mask(other))
+        return _Joined(self, "|", as_mask(other))
 
     def __invert__(self) -> "AbstractSelector":
         return _Not(self)
 
     def __lt__(self, other: object) -> bool:
         return repr(self) < repr(other)  # JAX sorts a dict's keys, as in `views`
+
+    def __gt__(self, other: object) -> bool:
+        return repr(self) > repr(other)
 
     def __pdoc__(self, **options: Any) -> TextDoc:
         return TextDoc(repr(self))  # how Equinox prints it inside an optimizer
@@ -44,47 +75,173 @@ class AbstractSelector(abc.ABC):
         raise TypeError("Join selectors with `&`, `|` and `~`, not `and`, `or`, `not`.")
 
 
-def chosen(mask: Any, model: PyTree) -> Paths:
-    """The paths of the trainable leaves of `model` that `mask` picks."""
+def picked(mask: Any, model: PyTree) -> Picks:
+    """The trainable leaves of `model`, or the parts of them, that `mask` picks."""
+    reading = as_reading(model)
     # A model without leaves may be the placeholder of `tree_map_params`.
-    return as_mask(mask)._paths(model) if jax.tree.leaves(model) else frozenset()
+    found = as_mask(mask)._picks(reading) if jax.tree.leaves(reading.model) else {}
+    known = {
+        path: x for path, x in found.items() if isinstance(x, np.ndarray | np.bool_)
+    }
+    found |= {path: True for path, x in known.items() if x.all()}
+    return {p: x for p, x in found.items() if p not in known or known[p].any()}
 
 
-def under(roots: Container[KeyPath], model: PyTree) -> Paths:
-    paths = leaves(trainable(model))
-    return frozenset(path for path in paths if ancestor(path, roots) is not None)
+def chosen(mask: Any, model: PyTree) -> Paths:
+    """As `picked`, where only whole leaves will do."""
+    picks = picked(mask, model)
+    for path in (path for path, pick in picks.items() if pick is not True):
+        raise ValueError(
+            f"{as_mask(mask)} picks a part of {quoted(path)}, where only whole leaves "
+            "will do. To give a part another rate use `Multiply`, or to keep it still, "
+            "`Freeze`."
+        )
+    return frozenset(picks)
+
+
+def overlay(pick: Any, top: Any, x: Any) -> Array:
+    """`x` with the elements of `top` where they are picked."""
+    # On an explicit mesh `where` wants a condition that is sharded as `x` is.
+    return jnp.where(pick | jnp.zeros_like(x, bool), top, x)
+
+
+def overlaid(picks: Picks, top: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with the elements of `top`, or else zeros, where they are picked."""
+    given = leaves(top)
+
+    def one(path: KeyPath, x: Any) -> Any:
+        if path not in picks:
+            return x
+        return overlay(picks[path], jnp.asarray(given.get(path, 0), x.dtype), x)
+
+    return jax.tree.map_with_path(one, tree) if picks else tree
+
+
+def under(roots: Container[KeyPath], reading: Reading) -> Picks:
+    return {path: True for path in reading.weights if ancestor(path, roots) is not None}
+
+
+def list_items(
+    selector: AbstractSelector, reading: Reading
+) -> dict[KeyPath, tuple[int, int]]:
+    """For a leaf in a list of layers that `selector` names: its layer, of how many.
+
+    Such a list stands for the leading axis that the layers would have if stacked.
+    """
+
+    def is_list(node: Any) -> bool:
+        is_plain = type(node) in (list, tuple)
+        return is_plain and all(isinstance(x, eqx.Module | dict) for x in node)
+
+    lists = {root for root in selector._roots(reading) if is_list(reading.nodes[root])}
+    found = {}
+    for path, place in reading.places.items() if lists else ():
+        root = next((path[:n] for n in range(len(path)) if path[:n] in lists), None)
+        if root is not None and not place.stacked:
+            found[path] = path[len(root)].idx, len(reading.nodes[root])
+    return found
+
+
+def check_lines_up(what: str, x: Any, shape: tuple[int, ...], path: KeyPath) -> None:
+    pairs = zip(np.shape(x), shape, strict=False)
+    if np.ndim(x) > len(shape) or any(n not in (1, m) for n, m in pairs):
+        raise ValueError(
+            f"{what} has shape {np.shape(x)}, which does not line up with the leading "
+            f"axes of {quoted(path)}, {shape}."
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Both(AbstractSelector):
-    left: AbstractSelector
-    right: AbstractSelector
+class _Constant:
+    """An array or a slice, neither of which has a hash, as a static value."""
 
-    def _paths(self, model: PyTree) -> Paths:
-        return self.left._paths(model) & self.right._paths(model)
+    key: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+    @staticmethod
+    def of(x: Any) -> "_Constant":
+        if isinstance(x, jax.core.Tracer):  # for `reset`, which keeps no mask
+            return _Constant(id(x), x)
+        x = np.array(x)
+        return _Constant((x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()), x)
+
+    @staticmethod
+    def of_index(x: Any) -> "_Constant":
+        if isinstance(x, slice):
+            return _Constant((x.start, x.stop, x.step), x)
+        if isinstance(x, jax.core.Tracer) or np.asarray(x).dtype.kind not in "bi":
+            raise TypeError(
+                "A selector's index is made of whole numbers, slices, and lists or "
+                f"arrays that are not traced, but has {reprlib.repr(x)}."
+            )
+        return _Constant.of(x)
 
     def __repr__(self) -> str:
-        return f"({self.left} & {self.right})"
+        if not isinstance(self.value, slice):
+            return reprlib.repr(self.value.tolist())
+        parts = self.value.start, self.value.stop, self.value.step
+        return ":".join("" if x is None else str(x) for x in parts).removesuffix(":")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Either(AbstractSelector):
-    left: AbstractSelector
-    right: AbstractSelector
+class _Indexed(AbstractSelector):
+    inner: AbstractSelector
+    index: tuple[_Constant, ...]
 
-    def _paths(self, model: PyTree) -> Paths:
-        return self.left._paths(model) | self.right._paths(model)
+    def _picks(self, reading: Reading) -> Picks:
+        items, found = list_items(self.inner, reading), {}
+        index = tuple(part.value for part in self.index)
+        for path, pick in self.inner._picks(reading).items():
+            own = reading.weights[path].shape
+            shape = (items[path][1], *own) if path in items else own
+            flags = np.zeros(shape[: len(index)], bool)
+            try:
+                flags[index] = True
+            except IndexError as error:
+                raise ValueError(
+                    f"{self} does not fit {quoted(path)}, of shape {own}: {error}."
+                ) from None
+            flags = flags[items[path][0]] if path in items else flags
+            found[path] = pick & lined_up(flags, len(own))
+        return found
+
+    def _roots(self, reading: Reading) -> Paths:
+        return self.inner._roots(reading)
 
     def __repr__(self) -> str:
-        return f"({self.left} | {self.right})"
+        return f"{self.inner}[{', '.join(map(repr, self.index))}]"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Joined(AbstractSelector):
+    left: AbstractSelector
+    sign: Literal["&", "|"]
+    right: AbstractSelector
+
+    def _picks(self, reading: Reading) -> Picks:
+        left, right = self.left._picks(reading), self.right._picks(reading)
+        if self.sign == "&":
+            return {path: x & right[path] for path, x in left.items() if path in right}
+        return left | {path: x | left.get(path, False) for path, x in right.items()}
+
+    def _roots(self, reading: Reading) -> Paths:
+        return self.left._roots(reading) | self.right._roots(reading)
+
+    def __repr__(self) -> str:
+        return f"({self.left} {self.sign} {self.right})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Not(AbstractSelector):
     inner: AbstractSelector
 
-    def _paths(self, model: PyTree) -> Paths:
-        return under({()}, model) - self.inner._paths(model)
+    def _picks(self, reading: Reading) -> Picks:
+        picks = self.inner._picks(reading)
+        return {
+            path: ~picks[path] if path in picks else True
+            for path in reading.weights
+            if picks.get(path) is not True
+        }
 
     def __repr__(self) -> str:
         return f"~{self.inner}"
@@ -99,11 +256,12 @@ class Labels:
 
     def of(self, model: PyTree) -> dict[KeyPath, Any]:
         """The label of each trainable leaf."""
-        if not jax.tree.leaves(model):
+        reading = as_reading(model)
+        if not jax.tree.leaves(reading.model):
             return {}
-        params = trainable(model)
+        params = trainable(reading.model)
         given = self._call(params) if callable(self.source) else dict(self.source)
-        known = nodes(model)
+        known = reading.nodes
         for path in given:
             # The gradients stand in for an absent model, and may have whole holes.
             parent = ancestor(path, known)
@@ -140,15 +298,20 @@ class Labels:
 class _Flags(AbstractSelector):
     labels: Labels
 
-    def _paths(self, model: PyTree) -> Paths:
-        flags = self.labels.of(model)
-        for path, flag in flags.items():
-            if not _is_bool(flag):
+    def _picks(self, reading: Reading) -> Picks:
+        found = {}
+        for path, flag in self.labels.of(reading).items():
+            flag = flag.value if isinstance(flag, _Constant) else flag
+            if not _is_bools(flag):
                 raise ValueError(
-                    f"A mask holds one bool for each leaf, but has {reprlib.repr(flag)}"
-                    f" for {quoted(path)}."
+                    f"A mask holds bools, but has {reprlib.repr(flag)} for "
+                    f"{quoted(path)}."
                 )
-        return frozenset(path for path, flag in flags.items() if flag)
+            shape = reading.weights[path].shape
+            check_lines_up("A mask", flag, shape, path)
+            if flag is not False:
+                found[path] = lined_up(flag, len(shape))
+        return found
 
     def __repr__(self) -> str:
         source = self.labels.source
@@ -160,9 +323,13 @@ def is_uniform(mask: AbstractSelector) -> bool:
     return mask in (as_mask(True), as_mask(False))
 
 
-def _is_bool(x: Any) -> bool:
-    is_scalar = eqx.is_array(x) and x.shape == ()
-    return isinstance(x, bool) or (is_scalar and x.dtype == np.bool_)
+def _is_bools(x: Any) -> bool:
+    return isinstance(x, bool) or (eqx.is_array(x) and x.dtype == np.bool_)
+
+
+def _static(flag: Any) -> bool | _Constant:
+    is_known = not isinstance(flag, jax.core.Tracer)
+    return bool(flag) if is_known and np.ndim(flag) == 0 else _Constant.of(flag)
 
 
 def as_mask(mask: Any) -> AbstractSelector:
@@ -170,9 +337,9 @@ def as_mask(mask: Any) -> AbstractSelector:
     if isinstance(mask, AbstractSelector):
         return mask
     entries = leaves(mask)
-    wrong = [path for path, x in entries.items() if not _is_bool(x)]
+    wrong = [path for path, x in entries.items() if not _is_bools(x)]
     if entries and not wrong:
-        flags = tuple((path, bool(x)) for path, x in entries.items())
+        flags = tuple((path, _static(x)) for path, x in entries.items())
         return _Flags(Labels(flags, "mask"))
     # A Module that holds weights is a model given by mistake, not a mask function.
     if callable(mask) and not any(map(eqx.is_inexact_array, entries.values())):

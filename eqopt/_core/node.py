@@ -1,6 +1,7 @@
 """What one optimizer knows of another: its traits, its parts, and how to run it."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -23,6 +24,8 @@ class Part(NamedTuple):
         group: The name of the branch, if the outer optimizer has branches.
         is_optional: Whether the gradients sometimes go past it as they are.
         is_flat: Whether it sees those weights joined into one vector.
+        hidden: The parts of those weights that are frozen, and that it sees as zeros.
+        model: The model as it reads it, if that is not as the outer one does.
     """
 
     optimizer: "AbstractNode[Any] | None"
@@ -31,6 +34,8 @@ class Part(NamedTuple):
     group: str | None = None
     is_optional: bool = False
     is_flat: bool = False
+    hidden: dict[KeyPath, Any] | None = None
+    model: PyTree = None
 
 
 class Window(NamedTuple):
@@ -65,6 +70,8 @@ class AbstractNode(AbstractChecked, Generic[State]):
             are no step of the training. No average may be outside it.
         passes_gradients: Whether it may hand gradients on as they are.
         guards: Whether it drops gradients that are not finite.
+        scales_like: For `MuP`: `"adam"` if the size of its direction's elements does
+            not depend on the gradient's, or `"sgd"` if it is in proportion.
     """
 
     n_in: eqx.AbstractVar[int]
@@ -80,6 +87,7 @@ class AbstractNode(AbstractChecked, Generic[State]):
     takes_detours: ClassVar[bool] = False
     passes_gradients: ClassVar[bool] = False
     guards: ClassVar[bool] = False
+    scales_like: ClassVar[str | None] = None
 
     # Whether it may take a gradient for each example, along a leading axis.
     _reduces_examples: ClassVar[bool] = False
@@ -142,6 +150,10 @@ class AbstractNode(AbstractChecked, Generic[State]):
     def _evaluated(self, state: State, params: Params, model: PyTree) -> Params | None:
         """The weights to evaluate, with holes where they are the model's."""
         return None
+
+    def _spectral_norm(self, rows: int, columns: int) -> float | None:
+        """That of its direction for such a matrix, if it is known, up to a constant."""
+        return math.sqrt(rows * columns) if self.scales_like == "adam" else None
 
     @property
     def _title(self) -> str:

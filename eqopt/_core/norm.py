@@ -89,7 +89,8 @@ def _look_once(arrays: Sequence[Array]) -> tuple[Array, Array]:
         for factor in (shift, 1 / shift)
     )
     scale = _scale(total, least, shift)
-    return jnp.select([scale > 1, scale < 1], [raised, lowered], total), scale
+    # Not `jnp.select`, which stacks the sums and so needs them sharded alike.
+    return jnp.where(scale > 1, raised, jnp.where(scale < 1, lowered, total)), scale
 
 
 @jax.jit

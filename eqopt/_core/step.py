@@ -33,6 +33,22 @@ class Step(NamedTuple):
         return -self.learning_rate * (self.direction + decay)
 
 
+def is_step(x: Any) -> bool:
+    return isinstance(x, Step)
+
+
+def times(x: Any, factor: Any) -> Any:
+    """`x * factor`, where `None` is no decay, or no factor."""
+    return x if x is None or factor is None else x * factor
+
+
+def faster(result: Array | Step, factor: Any) -> Array | Step:
+    """An update or a step, at `factor` times its learning rate."""
+    if isinstance(result, Step):
+        return result._replace(learning_rate=times(result.learning_rate, factor))
+    return cast_like(times(widen(result), factor), widen(result))
+
+
 def written(update: Array, weight: Array) -> Array:
     """`weight + update`, rounded once."""
     return cast_like(widen(weight) + update, weight)
@@ -40,4 +56,4 @@ def written(update: Array, weight: Array) -> Array:
 
 def merge(*results: PyTree) -> PyTree:
     """Join the results for disjoint parts of a model."""
-    return eqx.combine(*results, is_leaf=lambda x: isinstance(x, Step))
+    return eqx.combine(*results, is_leaf=is_step)

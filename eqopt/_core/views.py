@@ -83,7 +83,13 @@ def _overridden(layout: Layout, view: View, path: KeyPath) -> Layout:
         rows, columns = rows or rest, columns or rest
         if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
             raise misfit("rows and columns each need axes of their own")
-        layout = dataclasses.replace(layout, out_axes=rows, in_axes=columns, kernel=1)
+        layout = dataclasses.replace(
+            layout,
+            out_axes=rows,
+            in_axes=columns,
+            kernel=1,
+            stacked=min(stacked, *rows, *columns),
+        )
     if shape[layout.out_axes[0]] % view.split:
         raise misfit(f"its rows cannot be cut into {view.split} equal parts")
     return dataclasses.replace(layout, kind="matrix", split=view.split)

@@ -23,6 +23,7 @@ class Visit(NamedTuple):
     groups: tuple[str, ...]
     is_stage: bool
     is_optional: bool
+    model: PyTree
 
 
 def walk(part: Part, model: PyTree, outer: Visit | None = None) -> list[Visit]:
@@ -31,11 +32,12 @@ def walk(part: Part, model: PyTree, outer: Visit | None = None) -> list[Visit]:
     Where only the state matters, the weights and the model may be `None`.
     """
     optimizer, state, params = part[:3]
+    model = model if part.model is None else part.model
     groups = () if outer is None else outer.groups
     groups = groups if part.group is None else (*groups, part.group)
     is_optional = part.is_optional or (outer is not None and outer.is_optional)
     parts = () if optimizer is None else optimizer._parts(state, params, model)
-    visit = Visit(optimizer, state, params, groups, not parts, is_optional)
+    visit = Visit(optimizer, state, params, groups, not parts, is_optional, model)
     inside = [x for inner in parts for x in walk(inner, model, visit)]
     for helper in () if optimizer is None else optimizer._helpers(state):
         helper = helper._replace(params=unfrozen(params, inside), is_optional=True)
@@ -56,6 +58,26 @@ def journeys(top: Part, model: PyTree) -> dict[KeyPath, list[Visit]]:
         for path in leaves(visit.params):
             met[path].append(visit)
     return {path: met[path] for path in leaves(top.params)}
+
+
+def is_rate(visit: Visit) -> bool:
+    """Whether this stage is known to apply a learning rate."""
+    stage = visit.optimizer
+    return stage is not None and (stage.descends is True or stage.gives_step)
+
+
+def rate_stages(top: Part, model: PyTree) -> dict[KeyPath, Visit]:
+    """The stage that applies each leaf's learning rate: the last that is known to.
+
+    Failing that, it is the last whose sign is not known, as in a chain of Optax's.
+    """
+    known, unknown = {}, {}
+    for visit in walk(top, model):
+        stage = visit.optimizer
+        if stage is not None and stage.descends is not False:
+            found = known if is_rate(visit) else unknown
+            found |= dict.fromkeys(leaves(visit.params), visit)
+    return unknown | known
 
 
 def is_read(journey: list[Visit]) -> bool:

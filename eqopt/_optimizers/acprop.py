@@ -54,6 +54,7 @@ class ACProp(AbstractRule[ACPropState]):
     mask: Mask = mask_field()
 
     flattenable: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> ACPropState:
         return ACPropState(jnp.zeros_like(param), jnp.zeros_like(param.real))

@@ -78,6 +78,8 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
     _: KW_ONLY
     nesterov: bool = eqx.field(default=False, static=True)
 
+    scales_like: ClassVar[str | None] = "adam"
+
     @property
     def mask(self) -> Mask:
         return self.weight_decay_mask

@@ -62,6 +62,8 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleByRss(AbstractAdagrad, AbstractLeafTransform[AdagradState]):
     """The direction of `Adagrad`, as a stage of a `Chain`.

@@ -103,6 +103,8 @@ class Adam(AbstractAdam, AbstractRule[AdamState]):
     mask: Mask = mask_field()
     nesterov: bool = eqx.field(default=False, static=True)
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class AdamW(AbstractAdam, AbstractRule[AdamState]):
     r"""`Adam` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
@@ -124,6 +126,8 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
     weight_decay: NonNegative = 1e-4
     mask: Mask = mask_field()
     nesterov: bool = eqx.field(default=False, static=True)
+
+    scales_like: ClassVar[str | None] = "adam"
 
 
 class ScaleByAdam(AbstractAdam, AbstractLeafTransform[AdamState]):

@@ -63,6 +63,7 @@ class AdamAtan2(AbstractRule[AdamAtan2State]):
     mask: Mask = mask_field()
 
     flattenable: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> AdamAtan2State:
         return AdamAtan2State(jnp.zeros_like(param), jnp.zeros_like(param.real))

@@ -58,6 +58,7 @@ class AdamMini(AbstractRule[AdamMiniState]):
 
     kinds: ClassVar[tuple[str, ...]] = ("matrix", "embedding")
     bounds_gradients: ClassVar[bool] = False  # it leaves room for a row's sum
+    scales_like: ClassVar[str | None] = "adam"
 
     def _pooled(self, square: Array, layout: Layout | None) -> Array:
         return (

@@ -71,6 +71,8 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     r"""`Adamax` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
@@ -86,6 +88,8 @@ class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     eps: NonNegative = 1e-8
     weight_decay: NonNegative = 1e-4
     mask: Mask = mask_field()
+
+    scales_like: ClassVar[str | None] = "adam"
 
 
 class ScaleByAdamax(AbstractAdamax, AbstractLeafTransform[AdamaxState]):

@@ -84,6 +84,8 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleByAdan(AbstractAdan, AbstractLeafTransform[AdanState]):
     """The direction of `Adan`, as a stage of a `Chain`.

@@ -62,6 +62,7 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
     warmup_steps: NonNegative = 0
 
     flattenable: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> AdEMAMixState:
         return AdEMAMixState(*map(jnp.zeros_like, (param, param, param.real)))

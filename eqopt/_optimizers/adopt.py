@@ -67,6 +67,7 @@ class ADOPT(AbstractRule[ADOPTState]):
     mask: Mask = mask_field()
 
     flattenable: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> ADOPTState:
         return ADOPTState(jnp.zeros_like(param), jnp.zeros_like(param.real))

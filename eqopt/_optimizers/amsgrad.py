@@ -82,6 +82,8 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleByAmsgrad(AbstractAMSGrad, AbstractLeafTransform[AMSGradState]):
     """The direction of `AMSGrad`, as a stage of a `Chain`.

@@ -36,11 +36,11 @@ def _squared_distance(weights: Params, start: PyTree) -> Array:
     return total(lambda w, w0: abs2(w - w0), weights, start)
 
 
-def _penalized(grads: Updates, weight_decay: Any, context: Context) -> Updates:
+def _penalized(grads: Updates, context: Context) -> Updates:
     """The gradients with the weight decay added, as an L2 penalty."""
 
-    def add(grad: Array, weight: Array, decays: bool) -> Array:
-        return grad + weight_decay * weight if decays else grad
+    def add(grad: Array, weight: Array, decay: Any) -> Array:
+        return grad if decay is None else grad + decay * weight
 
     return each(add, grads, context.weights, context.decays)
 
@@ -118,7 +118,7 @@ class DoG(AbstractTreeRule[DoGState]):
     def direction(
         self, grads: Updates, state: DoGState, context: Context
     ) -> tuple[PyTree, DoGState]:
-        grads = _penalized(grads, self.weight_decay, context)
+        grads = _penalized(grads, context)
         distance = sqrt(_squared_distance(context.weights, state.init_params))
         distance = jnp.maximum(state.max_dist, distance)
         size = norm(grads)
@@ -186,7 +186,7 @@ class DoWG(AbstractTreeRule[DoWGState]):
     def direction(
         self, grads: Updates, state: DoWGState, context: Context
     ) -> tuple[PyTree, DoWGState]:
-        grads = _penalized(grads, self.weight_decay, context)
+        grads = _penalized(grads, context)
         squared = _squared_distance(context.weights, state.init_params)
         squared = jnp.maximum(state.estim_sq_dist, squared)
         size = sqrt(squared) * norm(grads)

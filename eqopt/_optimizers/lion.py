@@ -65,6 +65,8 @@ class Lion(AbstractLion, AbstractRule[LionState]):
     weight_decay: NonNegative = 1e-3
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
     def direction(
         self, grad: Array, state: LionState, leaf: Leaf
     ) -> tuple[Array, LionState]:

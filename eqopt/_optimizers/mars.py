@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -52,6 +53,8 @@ class MARS(AbstractRule[MARSState]):
     gamma: NonNegative = 0.025
     _: KW_ONLY
     mask: Mask = mask_field()
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> MARSState:
         return MARSState(*map(jnp.zeros_like, (param, param.real, param)))

@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import equinox as eqx
 
@@ -28,6 +29,8 @@ class NAdam(AbstractAdam, AbstractRule[AdamState]):
     mask: Mask = mask_field()
     nesterov: bool = eqx.field(default=True, static=True)
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class NAdamW(AbstractAdam, AbstractRule[AdamState]):
     r"""`NAdam` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
@@ -46,3 +49,5 @@ class NAdamW(AbstractAdam, AbstractRule[AdamState]):
     weight_decay: NonNegative = 1e-4
     mask: Mask = mask_field()
     nesterov: bool = eqx.field(default=True, static=True)
+
+    scales_like: ClassVar[str | None] = "adam"

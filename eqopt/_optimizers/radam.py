@@ -89,6 +89,8 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleByRadam(AbstractRAdam, AbstractLeafTransform[RAdamState]):
     """The direction of `RAdam`, as a stage of a `Chain`.

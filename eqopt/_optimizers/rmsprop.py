@@ -114,6 +114,8 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
     def init_leaf(self, param: Array) -> RMSPropState:
         return self._fresh(param, self.centered, self.momentum is not None)
 

@@ -55,6 +55,7 @@ class SGD(AbstractRule[TraceState]):
 
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
+    scales_like: ClassVar[str | None] = "sgd"
 
     def init_leaf(self, param: Array) -> TraceState:
         return TraceState(None if self.momentum is None else jnp.zeros_like(param))

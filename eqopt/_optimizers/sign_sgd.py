@@ -47,6 +47,8 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleBySign(AbstractSign, AbstractLeafTransform[CountState]):
     """The direction of `SignSGD`, as a stage of a `Chain`.

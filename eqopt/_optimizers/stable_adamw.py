@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -51,6 +52,8 @@ class StableAdamW(AbstractRule[StableAdamWState]):
     weight_decay: NonNegative = 0.0
     _: KW_ONLY
     mask: Mask = mask_field()
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_leaf(self, param: Array) -> StableAdamWState:
         return StableAdamWState(jnp.zeros_like(param), jnp.zeros_like(param.real))

@@ -75,6 +75,8 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    scales_like: ClassVar[str | None] = "adam"
+
 
 class ScaleByYogi(AbstractYogi, AbstractLeafTransform[YogiState]):
     """The direction of `Yogi`, as a stage of a `Chain`.

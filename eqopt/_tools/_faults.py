@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from .._core.layers import owners
+from .._core.layers import Reading
 from .._core.norm import all_finite
 from .._core.trees import leaves, quoted, trainable
 from .._typing import PyTree
@@ -20,7 +20,7 @@ def first_not_finite(tree: PyTree, model: PyTree, start: PyTree = None) -> str |
     tree, start = trainable(tree), leaves(start)
     if _all_finite(tree):
         return None
-    stacks = {path: axes for path, (_, axes) in owners(model).items()}
+    stacks = {path: x.stacked for path, x in Reading(model).places.items()}
     for path, leaf in leaves(tree).items():
         x = to_host(leaf)
         is_bad = ~np.isfinite(x)

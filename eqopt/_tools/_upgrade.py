@@ -11,7 +11,7 @@ from .._core.state import AbstractState, declarations
 from .._typing import KeyPath, PyTree
 
 
-def added_fields(tree: PyTree) -> dict[KeyPath, Callable[[Any], Any]]:
+def _added_fields(tree: PyTree) -> dict[KeyPath, Callable[[Any], Any]]:
     """The path of each such field in `tree` that holds arrays, and how to make it."""
     states = {p: x for p, x in states_in(tree).items() if isinstance(x, AbstractState)}
     return {
@@ -29,7 +29,7 @@ def upgrading(
     place: Callable[[Any, Any], Any],
 ) -> PyTree:
     """`read(like)`, with the fields that the file lacks made from those that it has."""
-    missing = {p: fn for p, fn in added_fields(like).items() if not is_saved(p)}
+    missing = {p: fn for p, fn in _added_fields(like).items() if not is_saved(p)}
 
     def is_missing(path: KeyPath, _: Any = None) -> bool:
         return path in missing

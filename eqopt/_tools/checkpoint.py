@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,11 +22,12 @@ from jax.sharding import AbstractMesh, NamedSharding
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from .._core.state import AbstractCountedState
+from .._core.state import AbstractCountedState, AbstractState
 from .._core.trees import is_none
 from .._typing import PyTree, checked
+from ._reread import Rereading
 from ._starts import with_starts
-from ._upgrade import added_fields, upgrading
+from ._upgrade import upgrading
 
 _Tree = TypeVar("_Tree")
 
@@ -208,7 +211,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         raise IsADirectoryError(f"`path` must name a file, but {path} is a directory.")
     tensors = {name: _encode(name, x) for name, x in _arrays(tree).items()}
     metadata = {name: json.dumps(part) for name, part in _header(tree).items()}
-    metadata["eqopt_format"] = "2" if added_fields(tree) else "1"
+    has_state = any(isinstance(x, AbstractState) for x in _records(tree).values())
+    metadata["eqopt_format"] = "2" if has_state else "1"
 
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name}.saving-"
@@ -231,12 +235,22 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         _sync(target.parent)
 
 
-def _with_starts(like: PyTree, starts: dict[str, list[str]]) -> PyTree:
+def _shape(text: str) -> tuple[int, ...]:
+    """From the header's `"float32[2, 3]"`."""
+    return tuple(json.loads(text[text.rindex("[") :]))
+
+
+def _with_starts(like: PyTree, saved: dict[str, Any]) -> PyTree:
     """`like` with the `start` entries of the file, which a fresh state lacks."""
 
     def start(path: jtu.KeyPath, state: AbstractCountedState) -> dict[str, Any] | None:
-        keys = starts.get(_name(path))
-        return None if keys is None else dict.fromkeys(keys, state.count)
+        def entry(key: str) -> Any:
+            name = _name((*path, jtu.GetAttrKey("start"), jtu.DictKey(key)))
+            shape, count = _shape(saved["arrays"][name]), state.count
+            return count if shape == count.shape else jnp.zeros(shape, count.dtype)
+
+        keys = saved["starts"].get(_name(path))
+        return None if keys is None else {key: entry(key) for key in keys}
 
     return with_starts(like, start)
 
@@ -300,7 +314,7 @@ def _part(
 
 
 def _read(
-    path: Path, file: Any, saved: dict[str, Any], prefix: str | None, like: PyTree
+    path: Path, get: Callable[[str], np.ndarray], saved: dict[str, Any], like: PyTree
 ) -> PyTree:
     wanted = _header(like)
     differences = _differences(saved["classes"], wanted["classes"])
@@ -315,10 +329,38 @@ def _read(
         )
 
     def read(keys: jtu.KeyPath, x: Any) -> Any:
-        name = ".".join(filter(None, (prefix, _name(keys))))
-        return _decode(name, file.get_tensor(name), x) if _is_stored(x) else x
+        return _decode(_name(keys), get(_name(keys)), x) if _is_stored(x) else x
 
     return jax.tree.map_with_path(read, like)
+
+
+def _reread(
+    path: Path, get: Callable[[str], np.ndarray], saved: dict[str, Any], like: PyTree
+) -> tuple[Callable[[str], np.ndarray], dict[str, Any]]:
+    """`get` and the header, for the states of version 1 as they are laid out now."""
+    shapes = {name: _shape(text) for name, text in saved["arrays"].items()}
+    (found := Rereading(shapes, saved["classes"], get, _name)).fit(like)
+    if afresh := sorted(found.afresh):
+        warnings.warn(
+            f"`{'`, `'.join(afresh)}` are read differently since {path} was saved, so "
+            "their state starts afresh. To keep the old reading of a bare array, state "
+            "that it has no stacked axes, with `Stacked(opt, {selector: 0})`.",
+            stacklevel=1,
+        )
+    arrays = saved["arrays"] | {
+        name: None if x is None else f"{x.dtype}{list(x.shape)}"
+        for name, x in found.arrays.items()
+    }
+    starts = {
+        name: [*{*saved["starts"].get(name, ()), *found.starts.get(name, ())}]
+        for name in saved["starts"] | found.starts
+    }
+    header = {"arrays": {name: x for name, x in arrays.items() if x}, "starts": starts}
+
+    def converted(name: str) -> np.ndarray:
+        return found.arrays[name] if name in found.arrays else get(name)
+
+    return converted, saved | header
 
 
 @checked
@@ -358,15 +400,19 @@ def load(
             metadata = file.metadata() or {}
             saved = _read_header(path, metadata)
             saved = saved if prefix is None else _part(path, saved, prefix, like)
-            like = _with_starts(like, saved["starts"])
-            read = functools.partial(_read, path, file, saved, prefix)
+
+            def get(name: str) -> np.ndarray:
+                return file.get_tensor(".".join(filter(None, (prefix, name))))
+
             if metadata["eqopt_format"] != "1":
-                return read(like)
+                return _read(path, get, saved, _with_starts(like, saved))
+            converted, saved = _reread(path, get, saved, like)
+            read = functools.partial(_read, path, converted, saved)
 
             def is_saved(field: jtu.KeyPath) -> bool:
                 return any(_is_under(key, _name(field)) for key in saved["arrays"])
 
-            return upgrading(like, is_saved, read, _place)
+            return upgrading(_with_starts(like, saved), is_saved, read, _place)
     except (SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is cut short, damaged, or not a checkpoint: {error}"

@@ -10,13 +10,14 @@ import jax
 from .._core.arrays import is_narrow
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.exact import AbstractRounding
+from .._core.layers import Reading
 from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
 from .._core.slots import slots
 from .._core.trees import dotted, leaves, trainable
 from .._core.walk import Visit, is_frozen, journeys, raw_leaves
 from .._typing import KeyPath, PyTree, checked
-from .description import PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
+from .description import NOT_TRAINABLE, PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
 
 
 def _nbytes(tree: PyTree) -> int:
@@ -30,9 +31,9 @@ def _bytes_by_leaf(top: Part) -> dict[KeyPath | None, int]:
     return found
 
 
-def _remarks(visit: Visit, model: PyTree) -> dict[KeyPath, str]:
+def _remarks(visit: Visit) -> dict[KeyPath, str]:
     stage = visit.optimizer
-    return {} if stage is None else stage._remarks(visit.params, model)
+    return {} if stage is None else stage._remarks(visit.params, visit.model)
 
 
 def _stages(
@@ -41,31 +42,35 @@ def _stages(
     shown = ()
     for visit in journey:
         stage = visit.optimizer
-        if stage is not None and stage._is_plumbing:
+        remark = remarks[id(visit)].get(path)
+        if stage is not None and stage._is_plumbing and not remark:
             continue
         name = "frozen" if stage is None else stage._title
         if visit.groups not in (shown, ()):
             name = f"[{'/'.join(visit.groups)}] {name}"
         shown = visit.groups
-        remark = remarks[id(visit)].get(path)
         yield f"{name} ({remark})" if remark else name
 
 
 def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
     top = Part(opt, opt.init(model), trainable(model))
-    met, sizes = journeys(top, model), _bytes_by_leaf(top)
+    reading = Reading(model)
+    met, sizes = journeys(top, reading), _bytes_by_leaf(top)
     visits = {id(visit): visit for journey in met.values() for visit in journey}
-    remarks = {key: _remarks(visit, model) for key, visit in visits.items()}
+    remarks = {key: _remarks(visit) for key, visit in visits.items()}
     raw, rows = set(raw_leaves(met)), []
     for path, weight in leaves(top.params).items():
         journey, warnings = met[path], [RAW_GRADIENT] if path in raw else []
         is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in journey)
         if is_narrow(weight) and not is_careful and not is_frozen(journey):
             warnings.append(PLAIN_ROUNDING)
+        if path in reading.untrainable and not is_frozen(journey):
+            warnings.append(NOT_TRAINABLE)
         rows.append(
             Row(
                 tuple(dotted((key,)) for key in path),
                 weight.shape,
+                journey[-1].model.places[path].stacked,
                 weight.dtype.name,
                 tuple(_stages(path, journey, remarks)),
                 sizes[path],

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 RAW_GRADIENT = "raw gradient"
 PLAIN_ROUNDING = "plain rounding"
+NOT_TRAINABLE = "not trainable"
 _ADVICE = {
+    NOT_TRAINABLE: "these get no gradient, but have state, and an Optax stage may "
+    "decay them. Use Freeze(opt, select.type(paramax.NonTrainable)).",
     RAW_GRADIENT: "no stage always descends on these leaves, so they may move uphill. "
     "Use Freeze or Route in place of Masked, or end the Chain with a learning rate.",
     PLAIN_ROUNDING: "small steps vanish when added to 16-bit weights. Wrap the "
@@ -24,6 +27,7 @@ _COLUMNS = ("leaf", "shape", "dtype", "stages", "state")
 class Row(NamedTuple):
     path: tuple[str, ...]
     shape: tuple[int, ...]
+    stacked: int
     dtype: str
     stages: tuple[str, ...]
     state_bytes: int
@@ -77,7 +81,8 @@ class Description:
             name += f" (x{len(paths)})" if len(paths) > 1 else ""
             stages = " > ".join(row.stages) + "".join(f"  ! {w}" for w in row.warnings)
             size = _size(row.state_bytes * len(paths))
-            cells.append((name, str(row.shape), row.dtype, stages, size))
+            parts = *row.shape[: row.stacked], row.shape[row.stacked :]
+            cells.append((name, " x ".join(map(str, parts)), row.dtype, stages, size))
         if shared := self.state_bytes - sum(row.state_bytes for row in self._rows):
             cells.append(("(shared)", "", "", "", _size(shared)))
         return cells

@@ -8,6 +8,7 @@ from jaxtyping import Array
 from .._core.arrays import cast_like, widen
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
+from .._core.masks import overlaid
 from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, trainable
@@ -20,8 +21,14 @@ Model = TypeVar("Model")
 def _evaluated(part: Part, model: PyTree) -> dict[KeyPath, Array]:
     """The weights to evaluate, by path, but for those that are the model's own."""
     optimizer, state, params = part[:3]
+    model = model if part.model is None else part.model
     if optimizer is None:
         return {}
+    if part.hidden:
+        seen = overlaid(part.hidden, None, params)
+        found = _evaluated(part._replace(params=seen, hidden=None), model)
+        tree = jax.tree.map_with_path(lambda path, _: found.get(path), params)
+        return leaves(overlaid(part.hidden, params, tree))
     if part.is_flat:
         vector, unravel = tree_ravel(jax.tree.map(widen, params))
         found = _evaluated(Part(optimizer, state, vector), vector)

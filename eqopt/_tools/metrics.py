@@ -2,17 +2,27 @@ from collections import defaultdict
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_kind
-from .._core.node import Part
+from .._core.node import AbstractNode, Part
 from .._core.optimizer import AbstractOptimizer
 from .._core.walk import walk
 from .._typing import OptState, PyTree, checked, promoting
 
 _POOLED = {"skipped": jnp.sum, "skipped_in_a_row": jnp.max, "num_not_finite": jnp.sum}
+
+
+def _is_unused(stage: AbstractNode[Any], state: OptState) -> bool:
+    """Whether it would remember something for a leaf, but has none."""
+    empty, one = (
+        len(jax.tree.leaves(eqx.filter_eval_shape(stage._init, w, None, None)))
+        for w in (None, jnp.zeros((2, 2)))
+    )
+    return len(jax.tree.leaves(state)) == empty < one
 
 
 @eqx.filter_jit
@@ -21,11 +31,13 @@ def _metrics(optimizer: AbstractOptimizer[Any], state: OptState) -> dict[str, Ar
     check_kind(state, eqx.filter_eval_shape(optimizer._init, None, None, None))
     found, steps, pooled = {}, defaultdict(list), defaultdict(list)
     for stage, own, _, groups, *_ in walk(Part(optimizer, state, None), None):
-        for name, value in ({} if stage is None else stage._readings(own)).items():
+        if stage is None or (groups and stage.descends and _is_unused(stage, own)):
+            continue
+        for name, value in stage._readings(own).items():
             # A copy, so that it outlives a state that the next step donates.
             value = jnp.array(value, copy=True)
             if name == "steps":
-                steps[stage is not None and stage.descends is True].append(value)
+                steps[stage.descends is True].append(value)
             elif name in _POOLED:
                 pooled[name].append(value)
             else:
@@ -57,9 +69,9 @@ def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str,
 
     A stage of your own adds what its `metrics` method gives.
 
-    Inside a branch a key gets the branch's name, as in `learning_rate/0`,
-    `learning_rate/default` or `learning_rate/fallback`. A key that would repeat gets a
-    number, as in `grad_norm_2`.
+    Inside a branch a key gets the branch's name, as in `learning_rate/embed`, `/0`,
+    `/default` or `/fallback`. A branch without leaves reports nothing, if its state
+    shows that. A key that would repeat gets a number, as in `grad_norm_2`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

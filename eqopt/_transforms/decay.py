@@ -1,4 +1,4 @@
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 from jaxtyping import Array
@@ -41,11 +41,11 @@ class AddDecayedWeights(AbstractTransform[CountState]):
     def transform(
         self, grads: Updates, state: CountState, context: Context
     ) -> tuple[Updates, CountState]:
-        def add(grad: Array, weight: Array, decays: bool) -> Array:
-            if not decays:
+        def add(grad: Array, weight: Array, decay: Any) -> Array:
+            if decay is None:
                 return grad
-            return (widen(grad) + self.weight_decay * weight).astype(weight.dtype)
+            return (widen(grad) + decay * weight).astype(weight.dtype)
 
-        if not any(jax.tree.leaves(decays := context.decays)):
+        if not jax.tree.leaves(decays := context.decays):
             return grads, state
         return each(add, grads, context.weights, decays), state

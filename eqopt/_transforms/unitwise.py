@@ -80,6 +80,7 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
     def _axes(
         self, path: KeyPath, x: Array, layout: Layout | None, is_matrix: bool
     ) -> Axes:
+        own = range(0 if layout is None else layout.stacked, x.ndim)
         if self.axis is not None:
             axes = (self.axis,) if isinstance(self.axis, int) else self.axis
             if not all(-x.ndim <= axis < x.ndim for axis in axes):
@@ -92,9 +93,9 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
             if layout.kind == "embedding":  # its inputs come first
                 return (layout.stacked,)
             return tuple(range(layout.stacked + is_matrix, x.ndim))
-        if sum(size != 1 for size in x.shape) <= 1:
-            return tuple(range(x.ndim))
-        return (0,) if x.ndim <= 3 else tuple(range(x.ndim - 1))
+        if sum(x.shape[axis] != 1 for axis in own) <= 1:
+            return tuple(own)
+        return (own[0],) if len(own) <= 3 else tuple(own[:-1])
 
     def transform(
         self, grads: Updates, state: CountState, context: Context

@@ -9,10 +9,12 @@ from .._core.fields import is_zero
 from .._core.scalars import inner_product
 from ..extend import (
     AbstractWrapper,
+    Layout,
     Outcome,
     Step,
     Updates,
     WrapperContext,
+    by_layer,
     each,
     widen,
 )
@@ -34,8 +36,8 @@ class Cautious(_AbstractCautious):
 
     $$k = [u g > 0], \qquad u \leftarrow \frac{k u}{\max(\text{mean}(k), 10^{-3})}$$
 
-    The mean is over each leaf. Weight decay and stored momentum are not masked. The
-    state is `inner`'s.
+    The mean is over each leaf, or layer of a stack. Weight decay and stored momentum
+    are not masked. The state is `inner`'s.
 
     From Liang et al., *Cautious Optimizers*, arXiv 2411.16085.
 
@@ -47,16 +49,23 @@ class Cautious(_AbstractCautious):
     def wrap(
         self, grads: Updates, state: Any, context: WrapperContext
     ) -> tuple[Outcome, Any]:
-        def revise(grad: Array, step: Step | None) -> Step | None:
-            if step is None:
-                return None
-            agreement = _agreement(step.direction, grad)
+        def agreeing(direction: Array, grad: Array) -> Array:
+            agreement = _agreement(direction, grad)
             kept = (agreement > 0).astype(agreement.dtype)
             scale = 1 / jnp.maximum(jnp.sum(kept) / max(kept.size, 1), 1e-3)
-            return step._replace(direction=step.direction * kept * scale)
+            return direction * kept * scale
+
+        def revise(
+            grad: Array, step: Step | None, layout: Layout | None
+        ) -> Step | None:
+            if step is None:
+                return None
+            direction = by_layer(agreeing, layout)(step.direction, grad)
+            return step._replace(direction=direction)
 
         outcome = context.run(grads)
-        return outcome.with_steps(each(revise, grads, outcome.steps)), state
+        steps = each(revise, grads, outcome.steps, context.layouts)
+        return outcome.with_steps(steps), state
 
 
 class CautiousWeightDecay(_AbstractCautious):

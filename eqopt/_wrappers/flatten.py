@@ -1,8 +1,9 @@
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.arrays import cast_like, is_narrow, widen
@@ -13,7 +14,7 @@ from .._core.masks import AbstractSelector, is_uniform
 from .._core.node import AbstractNode, Part, within
 from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.trees import leaves, quoted
-from .._typing import Params, PyTree, Updates
+from .._typing import KeyPath, Params, PyTree, Updates
 from ..tree import tree_ravel
 
 State = TypeVar("State")
@@ -22,6 +23,13 @@ State = TypeVar("State")
 def ravel(tree: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
     """One vector of at least float32, in which 16-bit leaves lose nothing."""
     return tree_ravel(jax.tree.map(widen, tree))
+
+
+def _raveled(factors: Mapping[KeyPath, Any], params: Params) -> dict[KeyPath, Array]:
+    def spread(path: KeyPath, weight: Array) -> Array:
+        return factors.get(path, 1) * jnp.ones_like(widen(weight).real)
+
+    return {(): ravel(jax.tree.map_with_path(spread, params))[0]} if factors else {}
 
 
 def _needs_leaves(stage: AbstractNode[Any]) -> bool:
@@ -85,9 +93,9 @@ class Flatten(AbstractAround[State]):
         vector, unravel = ravel(params)
         objective = call.objective_for(self, params)
         objective = objective._through(lambda tree: ravel(tree)[0], unravel)
-        inner_call = dataclasses.replace(
-            call, want=Want.UPDATES, model=vector, objective=objective
-        )
+        rates, decays = (_raveled(x, params) for x in (call.rates, call.decays))
+        inner_call = Call(Want.UPDATES, vector, call.has_params, objective, call.extra)
+        inner_call = dataclasses.replace(inner_call, rates=rates, decays=decays)
         update, state = self.inner._apply(ravel(grads)[0], state, vector, inner_call)
         if update is None:
             return jax.tree.map(lambda _: None, params), state

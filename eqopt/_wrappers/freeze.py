@@ -2,15 +2,19 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
+import jax
+import numpy as np
 from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call
-from .._core.masks import AbstractSelector, as_mask, chosen
+from .._core.call import Call, Want
+from .._core.fields import is_zero
+from .._core.masks import AbstractSelector, Picks, as_mask, overlaid, overlay, picked
 from .._core.node import Part
 from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.trees import only, without
-from .._typing import Params, PyTree, Updates
+from .._core.step import Step, is_step
+from .._core.trees import leaves, only, without
+from .._typing import KeyPath, Params, PyTree, Updates
 
 State = TypeVar("State")
 
@@ -21,6 +25,9 @@ class Freeze(AbstractAround[State]):
     They have no state and `inner` does not see them, so they neither decay nor count in
     a global norm. A stage outside does see them, so put `Freeze` outermost. The state
     is `inner`'s.
+
+    A part of a leaf, such as `select.path("blocks")[:4]`, keeps its bits too. `inner`
+    sees zeros for its weights and gradients, and has state for the whole leaf.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -49,19 +56,51 @@ class Freeze(AbstractAround[State]):
     def gives_step(self) -> bool:
         return self.inner.gives_step
 
+    def _inside(self, tree: Params, model: PyTree) -> tuple[Params, Picks]:
+        """`tree` as `inner` sees it, and the leaves that are frozen only in part."""
+        picks = picked(self.frozen, model)
+        tree = without(tree, {path for path, pick in picks.items() if pick is True})
+        hidden = {path: picks[path] for path in leaves(tree) if path in picks}
+        return overlaid(hidden, None, tree), hidden
+
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
-        return self.inner._init(without(params, chosen(self.frozen, model)), model, key)
+        return self.inner._init(self._inside(params, model)[0], model, key)
 
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        paths = chosen(self.frozen, call.model)
-        grads, params = without(grads, paths), without(params, paths)
-        return self.inner._apply(grads, state, params, call)
+        (grads, _), (seen, hidden) = (
+            self._inside(x, call.model) for x in (grads, params)
+        )
+        if not hidden:
+            return self.inner._apply(grads, state, seen, call)
+
+        def still(path: KeyPath, result: Any) -> Any:
+            if path not in hidden:
+                return result
+            direction, rate, decay = result
+            decay = None if is_zero(decay) else overlay(hidden[path], 0, decay)
+            return Step(overlay(hidden[path], 0, direction), rate, decay)
+
+        objective = call.objective_for(self, seen)._through(
+            lambda grads: overlaid(hidden, None, grads),
+            lambda weights: overlaid(hidden, params, weights),
+        )
+        results, state = self.inner._apply(grads, state, seen, call.about(objective))
+        if call.want is Want.STEPS:
+            return jax.tree.map_with_path(still, results, is_leaf=is_step), state
+        return overlaid(
+            hidden, params if call.want is Want.WEIGHTS else None, results
+        ), state
 
     def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        paths = chosen(self.frozen, model)
+        picks = picked(self.frozen, model)
+        whole = {path for path, pick in picks.items() if pick is True}
         return [
-            Part(None, None, only(params, paths)),
-            Part(self.inner, state, without(params, paths)),
+            Part(None, None, only(params, whole)),
+            Part(self.inner, state, without(params, whole), hidden=picks),
         ]
+
+    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+        picks = picked(self.frozen, model).items()
+        return {path: f"{np.mean(x):.0%} frozen" for path, x in picks if x is not True}

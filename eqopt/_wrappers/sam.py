@@ -93,7 +93,10 @@ class SAM(AbstractWrapper[SAMState]):
 
     flattenable: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
-    averages: ClassVar[bool] = False
+
+    @property
+    def averages(self) -> bool:
+        return False
 
     @property
     def takes_detours(self) -> bool:

@@ -1,6 +1,7 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.scalars import scalar
@@ -11,6 +12,7 @@ from ..extend import (
     AbstractWrapper,
     Copy,
     Inner,
+    Layout,
     NonNegative,
     OptState,
     Outcome,
@@ -22,9 +24,11 @@ from ..extend import (
     Updates,
     WrapperContext,
     WrapperInitContext,
+    by_layer,
     cast_like,
     divide,
     each,
+    lined_up,
 )
 
 
@@ -33,8 +37,8 @@ class ScheduleFreeState(AbstractCountedState, AbstractAnchoredState):
 
     Attributes:
         b1: The value with which the model's weights were last interpolated.
-        weight_sum: $S$, for each leaf, since groups may have rates of their own.
-        max_lr: The largest rate so far, for each leaf.
+        weight_sum: $S$, for each leaf or layer, since they may have rates of their own.
+        max_lr: The largest rate so far, likewise.
         z: The iterate that takes the steps.
     """
 
@@ -89,19 +93,24 @@ class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
         self, inner_state: OptState, context: WrapperInitContext
     ) -> ScheduleFreeState:
         z = context.trained
-        weight_sum, max_lr = (each(lambda w: scalar(0, w), z) for _ in range(2))
+
+        def zeros(weight: Array, layout: Layout | None) -> Array:
+            return by_layer(lambda w: scalar(0, w), layout)(weight)
+
+        weight_sum, max_lr = (each(zeros, z, context.layouts) for _ in range(2))
         return ScheduleFreeState(scalar(self.b1, z), weight_sum, max_lr, inner_state, z)
 
     def wrap(
         self, grads: Updates, state: ScheduleFreeState, context: WrapperContext
     ) -> tuple[Outcome, ScheduleFreeState]:
         def advance(y: Array, step: Step, z: Array, total: Array, top: Array) -> Any:
-            top = cast_like(jnp.maximum(top, jnp.max(step.learning_rate)), top)
+            rate = lax.broadcast_to_rank(jnp.asarray(step.learning_rate), y.ndim)
+            top = cast_like(jnp.maximum(top, rate.max(range(top.ndim, y.ndim))), top)
             weight = cast_like(top**self.weight_lr_power, total)
-            kept = 1 - divide(weight, total + weight)
-            pull = cast_like(1 - kept * (self.b1 / state.b1), z)
+            kept = lined_up(1 - divide(weight, total + weight), y.ndim)
+            pull = (1 - kept * (self.b1 / state.b1)).astype(total.dtype)
             d = cast_like(step.update(y), z)
-            update = pull * (z - y) + cast_like(1 - self.b1 * kept, z) * d
+            update = pull * (z - y) + (1 - self.b1 * kept).astype(total.dtype) * d
             return update, z + d, total + weight, top
 
         weights, outcome = context.weights, context.run(grads)

@@ -35,7 +35,7 @@ from ._expect import (
     is_same,
     values,
 )
-from ._laws import nothing_lost, one_batch, true_model
+from ._laws import any_layout, nothing_lost, one_batch, true_model
 from ._problem import Loss, advance, batch, cast, error, inputs, randomized, train
 
 Optimizer = AbstractOptimizer[Any]
@@ -322,7 +322,7 @@ def check_optimizer(
     opt: AbstractOptimizer[Any] | OptaxLike,
     *,
     params: PyTree = None,
-    points: Collection[int] = range(1, 13),
+    points: Collection[int] = range(1, 14),
 ) -> list[str]:
     """Check that `opt` keeps eqopt's contract, and raise an `AssertionError` if not.
 
@@ -339,6 +339,7 @@ def check_optimizer(
     10. Inside each wrapper, the loss is about the same data as the gradients.
     11. An edit to the weights between steps survives the next step.
     12. `describe`, `metrics` and `replace` reach every optimizer inside.
+    13. A model that is stacked takes the same steps as the same model in a list.
 
     Under points 2, 3, 6 and 11 an optimizer may refuse an input that it cannot handle:
     it raises a `ValueError` or `TypeError` that has its class's name in the message.
@@ -372,6 +373,7 @@ def check_optimizer(
         one_batch,
         true_model,
         nothing_lost,
+        any_layout,
     ]
     if not set(points) <= set(range(1, len(checks) + 1)):
         raise ValueError(

@@ -1,6 +1,7 @@
 """The points of the contract that are about composition."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -9,32 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .._core.node import Part
-from .._core.optimizer import AbstractAround
+from .._bases.context import Context, InitContext
+from .._bases.tree import AbstractTreeRule
+from .._core.fields import NonNegative
+from .._core.node import Part, within
+from .._core.optimizer import AbstractAround, AbstractOptimizer
 from .._core.slots import states_in
-from .._core.trees import quoted, trainable
-from .._core.walk import walk
+from .._core.state import AbstractCountedState, AbstractState, Shared
+from .._core.trees import each, quoted, trainable
+from .._core.walk import is_frozen, journeys, walk
 from .._tools.describe import describe
 from .._tools.loss_scale import loss_scale
 from .._tools.metrics import metrics
 from .._tools.replace import replace
-from .._typing import PyTree
-from ..extend import (
-    AbstractCountedState,
-    AbstractOptimizer,
-    AbstractState,
-    AbstractTreeRule,
-    Context,
-    InitContext,
-    NonNegative,
-    Params,
-    Shared,
-    Updates,
-    each,
-    within,
-)
+from .._typing import Params, PyTree, Updates
 from ._expect import Refusals, expect, values
-from ._problem import cast, inputs, train
+from ._problem import Loss, advance, cast, inputs, noise, randomized, train
 
 Optimizer = AbstractOptimizer[Any]
 
@@ -61,6 +52,7 @@ class _Witness(AbstractTreeRule[_WitnessState]):
     witness_rate: NonNegative = 0.0
 
     flattenable: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "sgd"
 
     def init_state(self, context: InitContext) -> _WitnessState:
         return _WitnessState(jnp.zeros(()))
@@ -69,7 +61,9 @@ class _Witness(AbstractTreeRule[_WitnessState]):
         self, grads: Updates, state: _WitnessState, context: Context
     ) -> tuple[PyTree, _WitnessState]:
         def slope(tree: Params) -> Array:
-            return sum((x.mean() for x in jax.tree.leaves(tree)), jnp.zeros(()))
+            # The steepest element, since a wrapper may have hidden some behind zeros.
+            steepest = (x.ravel()[abs(x).argmax()] for x in jax.tree.leaves(tree))
+            return sum(steepest, jnp.zeros(()))
 
         objective, gaps = context.objective, [state.discord]
         weights = each(lambda _, w: w, grads, context.weights)
@@ -149,3 +143,49 @@ def nothing_lost(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
         is_seen = "_Witness" in table or "frozen" in table
         expect(is_seen, f"`describe` does not see through {name}")
         replace(wrapper, witness_rate=1.0)
+
+
+class _Block(eqx.Module):
+    linear: eqx.nn.Linear
+    scale: Array
+
+
+def any_layout(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
+    """a model that is stacked takes the same steps as the same model in a list"""
+
+    def stacked(tree: PyTree) -> PyTree:
+        blocks = jax.tree.map(lambda *xs: jnp.stack(xs), *tree["blocks"])
+        return {"blocks": blocks}
+
+    def sized(tree: PyTree) -> PyTree:
+        pairs = zip(tree["blocks"], (0.1, 3.0), strict=True)
+        return {"blocks": [each(lambda x, n=n: n * x, block) for block, n in pairs]}
+
+    def treatments(model: PyTree) -> set[tuple[Any, ...]]:
+        met = journeys(Part(opt, opt.init(model), model), model).items()
+        return {
+            (path[-1], *(v.groups for v in journey), is_frozen(journey))
+            for path, journey in met
+        }
+
+    def run(layout: Callable[[PyTree], PyTree], seed: int = 0) -> PyTree:
+        weights = layout(listed)
+        state = opt.init(weights, key=jax.random.key(seed))
+        for i in range(4):
+            target = layout(sized(noise(listed, i, 0.3)))
+            weights, state = advance(opt, weights, state, Loss(target, jnp.float32(1)))
+        return weights
+
+    block = _Block(eqx.nn.Linear(4, 4, key=jax.random.key(0)), jnp.ones(4))
+    listed = sized(randomized({"blocks": [block, block]}))
+    try:
+        if treatments(listed) != treatments(stacked(listed)):
+            return  # a function of the user's tells them apart by their shapes
+    except ValueError:
+        return  # its masks fit only another model
+    first, second = (values(run(stacked, seed)) for seed in (0, 1))
+    for path, x in values(stacked(run(lambda tree: tree))).items():
+        # Random numbers are drawn by leaf, so only their spread can be the same.
+        spread = max(np.abs(first[p] - second[p]).max() for p in first)
+        is_close = np.allclose(x, first[path], 1e-4, 1e-4 + 4 * spread)
+        expect(is_close, f"they differ at {quoted(path)}")

@@ -86,7 +86,7 @@ def test_masks_inside_masks_are_read_against_the_whole_model():
         ({"a": True, "b": [True, True]}, "entry at `b.1`"),
         ({"a": True, "b": None}, "no entry for `b.0`"),
         ({"a": 1, "b": 0}, "1 at `a`"),
-        ({"a": jnp.array([True, False]), "b": True}, "at `a`"),
+        ({"a": jnp.array([True, False, True]), "b": True}, "`a`"),
         (lambda p: {"a": "yes", "b": True}, "'yes' for `a`"),
         (lambda p: jax.tree.map(lambda x: x.sum() > 0, p), "not at values"),
         (select.leaf(lambda x: x.sum() > 0), "not at its values"),

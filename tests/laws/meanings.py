@@ -72,6 +72,14 @@ class Same:
         return zipped(lambda c, now, then: c + now - then, copy, w, self.left)
 
 
+class Halved(Same):
+    def __init__(self, inner):
+        super().__init__(inner)
+        while not isinstance(inner, Base):
+            inner = inner.inner
+        inner.rate /= 2
+
+
 class Guard(Same):
     def step(self, w, g, loss):
         return self.inner.step(w, g, loss) if np.isfinite(norm(g)) else w

@@ -30,6 +30,15 @@ BEFORE_SCALE = {
     "SAM",
     "SkipSpikes",
 }
+NEEDING_LEAVES = {
+    "Cautious",
+    "Freeze",
+    "Hyperball",
+    "Monitor",
+    "Multiply",
+    "ShardState",
+    "Stacked",
+}
 
 
 def is_refused(outer, inner, dtype):
@@ -39,10 +48,7 @@ def is_refused(outer, inner, dtype):
         or (outer in {"EMA", "Average", "Lookahead"} and inner == "SAM")
         or (outer == "MultiSteps" and inner == "opaque")
         or (outer in BEFORE_SCALE and inner == "LossScale")
-        or (
-            outer == "Flatten"
-            and inner in {"Cautious", "Freeze", "Hyperball", "Monitor", "ShardState"}
-        )
+        or (outer == "Flatten" and inner in NEEDING_LEAVES)
         or (outer == "Flatten" and inner in WRITES and dtype == "bfloat16")
         or ("ConditionallyTransform" in (outer, inner) and outer != "bridged")
     )

@@ -73,13 +73,16 @@ WRAPPERS = {
     "MasterWeights": (eqopt.MasterWeights, meanings.Same),
     "Monitor": (given(eqopt.Monitor, 2), meanings.Same),
     "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
+    "Multiply": (given(eqopt.Multiply, {True: 0.5}), meanings.Halved),
     "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
     "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
     "SkipSpikes": (given(eqopt.SkipSpikes, 16), meanings.SkipSpikes),
+    "Stacked": (given(eqopt.Stacked, 0), meanings.Same),
     "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
 NEEDING_STEPS = {"Cautious", "CautiousWeightDecay", "Hyperball", "ScheduleFree"}
-GIVING_STEPS = NEEDING_STEPS - {"ScheduleFree"} | {"clipped", "CompressState", "Freeze"}
+PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Stacked"}
+GIVING_STEPS = NEEDING_STEPS - {"ScheduleFree"} | PASSING_STEPS

@@ -114,6 +114,13 @@ class Secretive(extend.AbstractTransform):
         return grads, SecretState(helper)
 
 
+class Coupling(extend.AbstractTransform):
+    """Normalises each leaf, whatever layers it holds."""
+
+    def transform(self, grads, state, context):
+        return each(lambda g: -0.1 * g / extend.norm(g), grads), state
+
+
 BROKEN = [
     (1, TwoFaced(), "differs from `update`"),
     (2, rule(lambda g: g / g.shape[0]), "index"),
@@ -127,10 +134,11 @@ BROKEN = [
     (10, Stale(eqopt.SGD(0.1)), "inside Stale"),
     (11, Possessive(eqopt.SGD(0.1)), "edit before step 1 is undone"),
     (12, Secretive(eqopt.SGD(0.1)), "TraceState at `helper` is hidden"),
+    (13, Coupling(), "differ at `blocks"),
 ]
 
 
-@pytest.mark.parametrize(("point", "opt", "words"), BROKEN, ids=range(1, 13))
+@pytest.mark.parametrize(("point", "opt", "words"), BROKEN, ids=range(1, 14))
 def test_a_broken_optimizer_is_caught(point, opt, words):
     with pytest.raises(AssertionError, match=f"point {point} .*{words}"):
         check_optimizer(opt, points=[point])

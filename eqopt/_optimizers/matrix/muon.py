@@ -61,15 +61,17 @@ class AbstractMuon(AbstractMatrixRule[State]):
         ahead = ema(mu, grad, self.momentum) if self.nesterov else mu
         return (ahead,), dataclasses.replace(state, mu=mu)
 
-    def _scaled(self, x: Array) -> Array:
-        rows, columns = x.shape
+    def _spectral_norm(self, rows: int, columns: int) -> float:
         match self.scale:
             case "original":
-                return math.sqrt(max(1, rows / columns)) * x
+                return math.sqrt(max(1, rows / columns))
             case "match_adamw":
-                return 0.2 * math.sqrt(max(rows, columns)) * x
+                return 0.2 * math.sqrt(max(rows, columns))
             case "spectral":
-                return math.sqrt(rows / columns) * x
+                return math.sqrt(rows / columns)
+
+    def _scaled(self, x: Array) -> Array:
+        return self._spectral_norm(*x.shape) * x
 
 
 class Muon(AbstractMuon[MuonState]):

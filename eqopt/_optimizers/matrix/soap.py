@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
@@ -77,6 +79,8 @@ class SOAP(AbstractEigenRule[SOAPState]):
     shampoo_beta: Decay | None = None
     precondition_every: Size = eqx.field(default=10, static=True)
     max_precond_dim: Size = eqx.field(default=10000, static=True)
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def init_matrix(self, zeros: Array) -> SOAPState:
         return SOAPState(zeros, *self._init_sides(zeros), zeros.real)

@@ -1,0 +1,232 @@
+"""Factors on the learning rate and the decay, for each group, layer or element."""
+
+import abc
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._bases.wrapper import WrapperState
+from .._core.arrays import working_dtype
+from .._core.bridge import FromOptax, as_optimizer
+from .._core.call import Call
+from .._core.fields import AbstractChecked
+from .._core.layers import Reading, as_reading
+from .._core.layout import lined_up
+from .._core.masks import AbstractSelector, as_mask, check_lines_up, list_items, picked
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer
+from .._core.state import increment, zero_count
+from .._core.step import times
+from .._core.trees import ancestor, leaves, quoted
+from .._core.walk import is_frozen, journeys, rate_stages
+from .._typing import KeyPath, Params, PyTree, Updates
+
+Table = dict[KeyPath, Any]
+
+
+class AbstractMultiplier(AbstractAround[Any]):
+    """Hands factors down to the stages that apply the rate and the decay.
+
+    Scaling the result instead would also scale an average's pull or a rounding error,
+    and be lost on a wrapper that keeps the weights.
+    """
+
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+
+    @abc.abstractmethod
+    def _factors(self, inner: Part, model: PyTree, count: Any) -> tuple[Table, Table]:
+        """The factors on the rates and on the decays, lined up with their leaves."""
+
+    @property
+    def gives_step(self) -> bool:
+        return self.inner.gives_step
+
+    @property
+    def _counts(self) -> bool:
+        """Whether it needs a count of its own, around `inner`'s state."""
+        return False
+
+    def _adapted(self, params: Params, model: PyTree) -> AbstractOptimizer[Any]:
+        return self.inner
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
+        inner = Part(self.inner, self.inner._init(params, model, key), params)
+        rates, decays = self._factors(inner, model, zero_count())
+        met, stages = journeys(inner, model), rate_stages(inner, model)
+        for path in (path for path in met if not is_frozen(met[path])):
+            if path in rates and path not in stages:
+                raise ValueError(
+                    f"{type(self).__name__}: no stage of `inner` applies a learning "
+                    f"rate to {quoted(path)}. Put it around the optimizer."
+                )
+            stage = stages[path].optimizer if path in stages else None
+            if path in decays and isinstance(stage, FromOptax):
+                raise ValueError(
+                    f"{type(self).__name__} cannot reach the decay of {quoted(path)} "
+                    "inside Optax. Use one of eqopt's optimizers."
+                )
+        return (
+            WrapperState(inner.state, count=zero_count())
+            if self._counts
+            else inner.state
+        )
+
+    def _apply(
+        self, grads: Updates, state: Any, params: Params, call: Call
+    ) -> tuple[PyTree, Any]:
+        (inner,) = self._parts(state, params, call.model)
+        count = state.count if self._counts else None
+        rates, decays = self._factors(inner, call.model, count)
+        call = dataclasses.replace(
+            call,
+            rates=_product(call.rates, rates),
+            decays=_product(call.decays, decays),
+        )
+        adapted = self._adapted(params, call.model)
+        results, new = adapted._apply(grads, inner.state, params, call)
+        return results, new if count is None else WrapperState(
+            new, count=increment(count)
+        )
+
+    def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
+        return [Part(self.inner, state.inner_state if self._counts else state, params)]
+
+    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+        def shown(x: Any) -> str:
+            is_known = not isinstance(x, jax.Array) and np.ndim(x) == 0
+            return f"x{x:.3g}" if is_known else "varies"
+
+        inner = Part(self.inner, self.inner._init(params, model, None), params)
+        tables = zip(
+            ("rate", "decay"), self._factors(inner, model, zero_count()), strict=True
+        )
+        found = defaultdict(list)
+        for name, table in tables:
+            for path, factor in table.items():
+                found[path].append(f"{name} {shown(factor)}")
+        return {path: ", ".join(parts) for path, parts in found.items()}
+
+
+def _product(first: Mapping[KeyPath, Any], second: Mapping[KeyPath, Any]) -> Table:
+    return {**first, **{path: times(x, first.get(path)) for path, x in second.items()}}
+
+
+class Factors(eqx.Module):
+    """A factor for each selector, or with no selectors, a tree like the model."""
+
+    selectors: tuple[AbstractSelector, ...] | None = eqx.field(static=True)
+    values: PyTree
+
+    def of(self, model: PyTree, count: Any) -> Table:
+        reading = as_reading(model)
+        if self.selectors is None:
+            given = leaves(eqx.filter(self.values, eqx.is_array_like))
+            for path in (
+                p for p in given if reading.weights and p not in reading.nodes
+            ):
+                raise ValueError(
+                    f"Multiply has a factor at {quoted(path)}, but the model has "
+                    "nothing there. Give a tree like the model, or selectors as keys."
+                )
+            roots = {path: ancestor(path, given) for path in reading.weights}
+            return {
+                path: _lined_up(given[root], path, reading)
+                for path, root in roots.items()
+                if root is not None
+            }
+        found: Table = {}
+        for selector, value in zip(self.selectors, self.values, strict=True):
+            value: Any = value(count) if callable(value) else value
+            items = list_items(selector, reading) if np.ndim(value) else {}
+            for path, pick in picked(selector, reading).items():
+                factor = value
+                if path in items:
+                    layer, layers = items[path]
+                    shape = (layers, *reading.weights[path].shape)
+                    check_lines_up("A factor of Multiply's", value, shape, path)
+                    factor = value[layer % len(value)]
+                factor = _lined_up(factor, path, reading)
+                factor = factor if pick is True else jnp.where(pick, factor, 1)
+                found[path] = times(factor, found.get(path))
+        return found
+
+
+def _lined_up(factor: Any, path: KeyPath, reading: Reading) -> Any:
+    weight = reading.weights[path]
+    check_lines_up("A factor of Multiply's", factor, weight.shape, path)
+    if isinstance(factor, int | float):
+        return factor
+    dtype = jnp.finfo(working_dtype(weight)).dtype
+    return lined_up(jnp.asarray(factor, dtype), weight.ndim)
+
+
+def _as_factors(given: Any) -> Factors:
+    if isinstance(given, Factors):
+        return given
+    is_model = isinstance(given, eqx.Module) and not isinstance(given, AbstractChecked)
+    if callable(given) and not is_model:
+        given = {True: given}
+    keys = given if isinstance(given, Mapping) else {}
+    if any(isinstance(key, AbstractSelector | bool) for key in keys):
+        values = (
+            np.asarray(x) if isinstance(x, list | tuple) else x for x in keys.values()
+        )
+        factors = Factors(tuple(map(as_mask, keys)), tuple(values))
+        for value in factors.values:
+            if not callable(value) and not eqx.is_array_like(value):
+                raise TypeError(
+                    "Multiply: a factor is a number, an array or a schedule, but got "
+                    f"{value!r}."
+                )
+    else:
+        factors = Factors(None, given)
+    for value in factors.values if factors.selectors else jax.tree.leaves(given):
+        if isinstance(value, int | float) and not value >= 0:
+            raise ValueError(f"Multiply: a factor must be at least 0, but got {value}.")
+    return factors
+
+
+class Multiply(AbstractMultiplier):
+    r"""Multiply the learning rate, and the decay, of groups, layers or elements.
+
+    $$w \leftarrow w - a \eta (u + b \lambda w)$$
+
+    It works around any optimizer, and adds no pass over memory for factors that are
+    numbers or one to a layer. An array among them can be swept or differentiated. The
+    state is `inner`'s, with a count around it if a factor is a schedule.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+        factors: $a$. A dict from selectors to factors, which multiply where they
+            overlap, or a tree like the model. A factor is a number, an array that
+            lines up with the leaf's leading axes, or in a dict a schedule. For a list
+            of layers that a selector names, an array's first axis counts the layers.
+        weight_decay: $b$, likewise.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> rows = {eqopt.select.path("table"): jnp.array([1.0, 0.5])}
+        >>> opt, w = eqopt.Multiply(eqopt.SGD(1.0), rows), {"table": jnp.ones((2, 1))}
+        >>> print(opt.step(w, w, opt.init(w))[0]["table"].ravel())
+        [0.  0.5]
+    """
+
+    factors: Factors = eqx.field(converter=_as_factors)
+    _: KW_ONLY
+    weight_decay: Factors = eqx.field(default=None, converter=_as_factors)
+
+    @property
+    def _counts(self) -> bool:
+        dicts = (x for x in (self.factors, self.weight_decay) if x.selectors)
+        return any(callable(value) for x in dicts for value in x.values)
+
+    def _factors(self, inner: Part, model: PyTree, count: Any) -> tuple[Table, Table]:
+        return self.factors.of(model, count), self.weight_decay.of(model, count)

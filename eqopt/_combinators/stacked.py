@@ -1,0 +1,86 @@
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import equinox as eqx
+from jaxtyping import Array
+
+from .._core.bridge import as_optimizer
+from .._core.call import Call
+from .._core.layers import Reading, as_reading
+from .._core.masks import AbstractSelector, as_mask, chosen
+from .._core.node import Part
+from .._core.optimizer import AbstractAround, AbstractOptimizer
+from .._core.trees import quoted
+from .._typing import Params, PyTree, Updates
+
+State = TypeVar("State")
+
+
+def _as_axes(axes: Any) -> tuple[tuple[AbstractSelector, int], ...]:
+    axes = {axes: 1} if isinstance(axes, AbstractSelector) else axes
+    axes = {True: axes} if isinstance(axes, int) else axes
+    pairs = tuple(axes.items()) if isinstance(axes, Mapping) else axes
+    if not isinstance(pairs, tuple) or not all(
+        isinstance(pair, tuple) and type(pair[-1]) is int and pair[-1] >= 0
+        for pair in pairs
+    ):
+        raise TypeError(
+            "Stacked: `axes` is a selector, a number of axes, or a dict from selectors "
+            "to such numbers."
+        )
+    return tuple((as_mask(mask), n) for mask, n in pairs)
+
+
+class Stacked(AbstractAround[State]):
+    """Say which leading axes count layers, for every stage inside.
+
+    Equinox's layers show that by themselves, and so does a Module that holds any. This
+    is for other arrays, or to overrule that reading. The state is `inner`'s.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+        axes: A selector of the leaves that have one such axis, a number of axes for all
+            leaves, or a dict from selectors to numbers, in which the first match wins.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.Stacked(eqopt.LAMB(0.5), eqopt.select.path("blocks"))
+        >>> w = {"blocks": jnp.array([[2.0], [20.0]])}
+        >>> print(opt.step(w, w, opt.init(w))[0]["blocks"].ravel().round())
+        [ 1. 10.]
+    """
+
+    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
+    axes: Any = eqx.field(converter=_as_axes, static=True)
+
+    _is_plumbing: ClassVar[bool] = True
+
+    @property
+    def gives_step(self) -> bool:
+        return self.inner.gives_step
+
+    def _read(self, model: PyTree) -> Reading:
+        reading = as_reading(model)
+        stated = {
+            p: n for mask, n in reversed(self.axes) for p in chosen(mask, reading)
+        }
+        for path, n in stated.items():
+            if n > (weight := reading.weights[path]).ndim:
+                raise ValueError(
+                    f"Stacked: {quoted(path)}, of shape {weight.shape}, does not have "
+                    f"{n} axes. Narrow the selector."
+                )
+        return Reading(reading.model, {**reading.stated, **stated})
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+        return self.inner._init(params, self._read(model), key)
+
+    def _apply(
+        self, grads: Updates, state: State, params: Params, call: Call
+    ) -> tuple[PyTree, State]:
+        call = dataclasses.replace(call, model=self._read(call.model))
+        return self.inner._apply(grads, state, params, call)
+
+    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+        return [Part(self.inner, state, params, model=self._read(model))]
