@@ -40,6 +40,15 @@ class ACProp(AbstractRule[ACPropState]):
     From Zhuang et al., *Momentum Centering and Asynchronous Update for Adaptive
     Gradient Methods*, arXiv 2110.05454.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average squared deviation.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.ACProp(1e-3)

@@ -63,6 +63,16 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
     From Zhuang et al., *AdaBelief Optimizer: Adapting Stepsizes by the Belief in
     Observed Gradients*, arXiv 2010.07468.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average squared deviation.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        weight_decay_mask: The leaves that decay; by default all.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.AdaBelief(1e-3, weight_decay=0.01)
@@ -86,7 +96,14 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
 
 
 class ScaleByBelief(AbstractAdaBelief, AbstractLeafTransform[AdaBeliefState]):
-    """The direction of `AdaBelief`, as a stage of a `Chain`.
+    r"""The direction of `AdaBelief`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average squared deviation.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt

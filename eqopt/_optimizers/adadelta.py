@@ -59,7 +59,10 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
     Args:
         learning_rate: The paper's is 1. With `None`, as in Optax, the result is $u$
             itself, which points uphill: a `ScaleByLearningRate` must follow.
+        rho: $\rho$, the decay of both averages.
+        eps: $\epsilon$, which keeps the divisor from zero.
         weight_decay: An L2 penalty: $\lambda w$ is added to $g$ first.
+        weight_decay_mask: The leaves that decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -86,7 +89,11 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
 
 
 class ScaleByAdadelta(AbstractAdadelta, AbstractLeafTransform[AdadeltaState]):
-    """The direction of `Adadelta`, as a stage of a `Chain`.
+    r"""The direction of `Adadelta`, as a stage of a `Chain`.
+
+    Args:
+        rho: $\rho$, the decay of both averages.
+        eps: $\epsilon$, which keeps the divisor from zero.
 
     Examples:
         >>> import eqopt

@@ -111,6 +111,7 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
         learning_rate: `None` is 1.
         min_dim_size_to_factor: A leaf is factored over its two longest axes if both
             are at least this long. Other leaves keep a full second moment.
+        decay_rate: $d$. The larger it is, the sooner the averages become long.
         decay_offset: Subtracted from $t$, to restart the decay when fine-tuning.
         multiply_by_parameter_scale: Scale $u$ by the weight's root mean square, or at
             least 0.001, so that the rate is relative.
@@ -118,6 +119,9 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
         momentum: The decay of an average of the steps.
         weight_decay_rate: The fraction of the weight removed at each step. The
             learning rate does not multiply it.
+        eps: $\epsilon$, added to each square.
+        factored: If false, every leaf keeps a full second moment.
+        weight_decay_mask: The leaves that decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -173,6 +177,11 @@ class ScaleByFactoredRms(AbstractFactored, AbstractLeafTransform[AdafactorState]
     """The direction of `Adafactor` before its clipping, as a stage of a `Chain`.
 
     Args:
+        factored: If false, every leaf keeps a full second moment.
+        decay_rate: $d$. The larger it is, the sooner the averages become long.
+        step_offset: Subtracted from the step, to restart the decay.
+        min_dim_size_to_factor: The least length of both axes of a factored leaf.
+        epsilon: Added to each square.
         decay_rate_fn: The decay of the averages, from `step - step_offset`, which
             starts at 0, and `decay_rate`.
 

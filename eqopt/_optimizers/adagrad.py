@@ -50,6 +50,13 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
     From Duchi et al., *Adaptive Subgradient Methods for Online Learning and Stochastic
     Optimization*, 2011.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        initial_accumulator_value: Where the sum of squares starts.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Adagrad(0.1)
@@ -66,7 +73,11 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
 
 
 class ScaleByRss(AbstractAdagrad, AbstractLeafTransform[AdagradState]):
-    """The direction of `Adagrad`, as a stage of a `Chain`.
+    r"""The direction of `Adagrad`, as a stage of a `Chain`.
+
+    Args:
+        initial_accumulator_value: Where the sum of squares starts.
+        eps: $\epsilon$, which keeps the divisor from zero.
 
     Examples:
         >>> import eqopt

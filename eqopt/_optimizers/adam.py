@@ -86,6 +86,16 @@ class Adam(AbstractAdam, AbstractRule[AdamState]):
 
     From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Adam(1.0), jnp.array([3.0, -50.0])
@@ -112,6 +122,16 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
     From Loshchilov and Hutter, *Decoupled Weight Decay Regularization*,
     arXiv 1711.05101.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamW(1e-3, weight_decay=0.1, mask=eqopt.select.matrices)
@@ -131,7 +151,14 @@ class AdamW(AbstractAdam, AbstractRule[AdamState]):
 
 
 class ScaleByAdam(AbstractAdam, AbstractLeafTransform[AdamState]):
-    """The direction of `Adam`, as a stage of a `Chain`.
+    r"""The direction of `Adam`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt

@@ -48,6 +48,15 @@ class AdamAtan2(AbstractRule[AdamAtan2State]):
     From Everett et al., *Scaling Exponents Across Parameterizations and Optimizers*,
     arXiv 2407.05872.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        a: The factor on the step.
+        b: The factor on the root mean square.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamAtan2(1e-3)

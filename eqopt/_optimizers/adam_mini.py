@@ -41,6 +41,15 @@ class AdamMini(AbstractRule[AdamMiniState]):
     *Adam-mini: Use Fewer Learning Rates To Gain More*, arXiv 2406.16793, that needs no
     knowledge of the model: the paper also pools queries and keys by head.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+        views: A `View` for leaves that are laid out unusually, by selector.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> eqopt.AdamMini(1e-3).init(jnp.ones((4, 100))).nu.shape

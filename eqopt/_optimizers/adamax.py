@@ -58,6 +58,14 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
 
     From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the maximum.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Adamax(2e-3)
@@ -77,6 +85,14 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
 class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     r"""`Adamax` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the maximum.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.AdamaxW(2e-3, weight_decay=0.1, mask=eqopt.select.matrices)
@@ -93,7 +109,12 @@ class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
 
 
 class ScaleByAdamax(AbstractAdamax, AbstractLeafTransform[AdamaxState]):
-    """The direction of `Adamax`, as a stage of a `Chain`.
+    r"""The direction of `Adamax`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the maximum.
+        eps: $\epsilon$, which keeps the divisor from zero.
 
     Examples:
         >>> import eqopt

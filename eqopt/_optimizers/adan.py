@@ -70,6 +70,16 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
     From Xie et al., *Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing
     Deep Models*, arXiv 2208.06677.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average change.
+        b3: $\beta_3$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Adan(1e-3, weight_decay=0.02)
@@ -88,7 +98,14 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
 
 
 class ScaleByAdan(AbstractAdan, AbstractLeafTransform[AdanState]):
-    """The direction of `Adan`, as a stage of a `Chain`.
+    r"""The direction of `Adan`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average change.
+        b3: $\beta_3$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
 
     Examples:
         >>> import eqopt

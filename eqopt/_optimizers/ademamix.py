@@ -41,6 +41,15 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
     arXiv 2409.03137.
 
     Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the fast average.
+        b2: $\beta_2$, the decay of the average square.
+        b3: $\beta_3$, the decay of the slow average.
+        alpha: $\alpha$, the slow average's weight.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
         warmup_steps: Over this many steps $\alpha$ rises linearly from 0, and the
             half-life of $s$ from that of `b1` to that of `b3`.
 

@@ -48,7 +48,15 @@ class ADOPT(AbstractRule[ADOPTState]):
     the Optimal Rate*, arXiv 2411.02853.
 
     Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average normalised gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, the least divisor.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+        use_clipping: Whether to clip the normalised gradient.
         clip_value_fn: The clip's limit, from the number of steps taken before.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -66,6 +66,17 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
 
     From Reddi et al., *On the Convergence of Adam and Beyond*, arXiv 1904.09237.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        bias_correction_mu: Whether to debias the average gradient.
+        bias_correction_nu: Whether to debias the average square.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.AMSGrad(1e-3)
@@ -86,7 +97,15 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
 
 
 class ScaleByAmsgrad(AbstractAMSGrad, AbstractLeafTransform[AMSGradState]):
-    """The direction of `AMSGrad`, as a stage of a `Chain`.
+    r"""The direction of `AMSGrad`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        bias_correction_mu: Whether to debias the average gradient.
+        bias_correction_nu: Whether to debias the average square.
 
     Examples:
         >>> import eqopt

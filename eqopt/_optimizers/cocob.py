@@ -41,6 +41,13 @@ class COCOB(AbstractRule[COCOBState]):
     From Orabona and Tommasi, *Training Deep Networks without Learning Rates Through
     Coin Betting*, arXiv 1705.07795.
 
+    Args:
+        learning_rate: $\eta$, a factor on the gradient. Leave it at 1.
+        alpha: $\alpha$. The larger it is, the smaller the first bets.
+        eps: Where $L$ starts.
+        weight_decay: $\lambda$, an L2 penalty.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.COCOB()

@@ -52,6 +52,14 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
     From Defazio and Mishchenko, *Learning-Rate-Free Learning by D-Adaptation*,
     arXiv 2301.07733.
 
+    Args:
+        learning_rate: $\eta$, a factor on the learnt rate.
+        betas: $\beta_1$ and $\beta_2$, the decays of Adam's averages.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        estim_lr0: The first $d$, which must be too small.
+        weight_decay: $\lambda$, which the learnt rate multiplies.
+        weight_decay_mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.DAdaptAdamW(weight_decay=0.1)

@@ -18,6 +18,12 @@ class Fromage(AbstractRule[CountState]):
     From Bernstein et al., *On the distance between two neural networks and the
     stability of learning*, arXiv 2002.03432.
 
+    Args:
+        learning_rate: $\eta$, the fraction.
+        min_norm: The least that a norm is taken to be.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Fromage(0.01)

@@ -36,6 +36,15 @@ class LAMB(AbstractRule[LAMBState]):
     From You et al., *Large Batch Optimization for Deep Learning: Training BERT in 76
     minutes*, arXiv 1904.00962.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$, which is scaled with the direction.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.LAMB(5e-3, weight_decay=0.01, mask=eqopt.select.matrices)

@@ -38,6 +38,17 @@ class LARS(AbstractRule[LARSState]):
 
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        weight_decay: $\lambda$, an L2 penalty.
+        weight_decay_mask: The leaves that decay; by default all.
+        trust_coefficient: $c$, the size of a step over that of the weight, at a rate of
+            1.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        trust_ratio_mask: The leaves that are scaled; by default all.
+        momentum: $\mu$.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+
     Examples:
         >>> import eqopt
         >>> matrices = eqopt.select.matrices

@@ -111,6 +111,8 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
         memory_size: How many pairs are kept.
         scale_init_precond: Whether $H$ starts at $y^\top s / y^\top y$, or else at 1.
         linesearch: One of Optax's, or `None`. By default it is the zoom search.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

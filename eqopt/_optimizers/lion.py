@@ -51,6 +51,13 @@ class Lion(AbstractLion, AbstractRule[LionState]):
 
     From Chen et al., *Symbolic Discovery of Optimization Algorithms*, arXiv 2302.06675.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the momentum's share in the blend whose sign is taken.
+        b2: $\beta_2$, the decay of the momentum.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.Lion(0.5), jnp.zeros(2)
@@ -75,11 +82,14 @@ class Lion(AbstractLion, AbstractRule[LionState]):
 
 
 class ScaleByLion(AbstractLion, AbstractLeafTransform[LionState]):
-    """The direction of `Lion`, as a stage of a `Chain`.
+    r"""The direction of `Lion`, as a stage of a `Chain`.
 
     Args:
+        b1: $\beta_1$, the momentum's share in the blend whose sign is taken.
+        b2: $\beta_2$, the decay of the momentum.
         mode: `"hard"` takes the sign of the blended momentum `x`, `"smooth"` takes
             `tanh(smooth_beta * x)`, and `"refined"` takes the sign where `|x| >= 1`.
+        smooth_beta: The steepness of the smooth mode.
 
     Examples:
         >>> import eqopt

@@ -46,6 +46,13 @@ class MADGRAD(AbstractRule[MADGRADState]):
     From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
     Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        momentum: $\mu$, the decay of an average of the weights.
+        weight_decay: $\lambda$, an L2 penalty.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.MADGRAD(0.01)

@@ -40,6 +40,15 @@ class MARS(AbstractRule[MARSState]):
     This is the one-gradient variant from Yuan et al., *MARS: Unleashing the Power of
     Variance Reduction for Training Large Models*, arXiv 2411.10438.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        gamma: $\gamma$, the strength of the correction.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.MARS(3e-3, weight_decay=0.1)

@@ -154,6 +154,15 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
     \frac{(\bar f + \langle m, w \rangle - \gamma - \rho f_*)_+}
     {\langle m, m / D \rangle}\right) \frac{m}{D}$$
 
+    Args:
+        learning_rate: $\eta$, the cap on the rate.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        lower_bound: $f_*$, a lower bound on the loss.
+        weight_decay: The decay, as for `Momo`.
+        adapt_lower_bound: Whether to estimate that bound as training goes.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.MomoAdam(10.0), jnp.array(2.0)

@@ -14,6 +14,16 @@ class NAdam(AbstractAdam, AbstractRule[AdamState]):
 
     From Dozat, *Incorporating Nesterov Momentum into Adam*, 2016.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.NAdam(1e-3)
@@ -34,6 +44,16 @@ class NAdam(AbstractAdam, AbstractRule[AdamState]):
 
 class NAdamW(AbstractAdam, AbstractRule[AdamState]):
     r"""`NAdam` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
+
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt

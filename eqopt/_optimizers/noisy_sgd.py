@@ -20,6 +20,14 @@ class NoisySGD(AbstractTreeRule[AddNoiseState]):
 
     $$u = g + \mathcal N(0, \text{eta} / t^\gamma)$$
 
+    Args:
+        learning_rate: The step size $\eta$.
+        eta: The first variance of the noise.
+        gamma: $\gamma$, how fast it falls.
+        key: A seed or a key, unless `init` is given one.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import jax, eqopt
         >>> opt = eqopt.NoisySGD(0.1, key=jax.random.key(0))

@@ -70,6 +70,15 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
     From Ginsburg et al., *Stochastic Gradient Methods with Layer-wise Adaptive Moments
     for Training of Deep Networks*, arXiv 1905.11286.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the momentum.
+        b2: $\beta_2$, the decay of the average squared norm.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$, on the weights that are added to the momentum.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.NovoGrad(0.01, weight_decay=1e-3)
@@ -92,7 +101,14 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
 
 
 class ScaleByNovograd(AbstractNovoGrad, AbstractLeafTransform[NovoGradState]):
-    """The direction of `NovoGrad`, as a stage of a `Chain`.
+    r"""The direction of `NovoGrad`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the momentum.
+        b2: $\beta_2$, the decay of the average squared norm.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$, on the weights that are added to the momentum.
 
     Examples:
         >>> import eqopt

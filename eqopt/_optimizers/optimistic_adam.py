@@ -38,6 +38,18 @@ class OptimisticAdam(AbstractRule[OptimisticAdamState]):
 
     From Daskalakis et al., *Training GANs with Optimism*, arXiv 1711.00141.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        alpha: $\alpha$, the weight of the present direction.
+        beta: $\beta$, the weight of its change since the last step.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.OptimisticAdam(1e-4, b1=0.5)

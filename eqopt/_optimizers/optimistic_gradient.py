@@ -57,6 +57,13 @@ class OptimisticGradientDescent(
     From Mokhtari et al., *A Unified Analysis of Extra-gradient and Optimistic Gradient
     Methods for Saddle Point Problems: Proximal Point Approach*, arXiv 1901.08511.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        alpha: $\alpha$, the weight of the present direction.
+        beta: $\beta$, the weight of its change since the last step.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.OptimisticGradientDescent(0.1)
@@ -73,7 +80,11 @@ class OptimisticGradientDescent(
 class ScaleByOptimisticGradient(
     AbstractOptimisticGradient, AbstractLeafTransform[OptimisticGradientState]
 ):
-    """The direction of `OptimisticGradientDescent`, as a stage of a `Chain`.
+    r"""The direction of `OptimisticGradientDescent`, as a stage of a `Chain`.
+
+    Args:
+        alpha: $\alpha$, the weight of the present direction.
+        beta: $\beta$, the weight of its change since the last step.
 
     Examples:
         >>> import eqopt

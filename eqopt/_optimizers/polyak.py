@@ -37,6 +37,8 @@ class PolyakSGD(AbstractTreeRule[CountState]):
         eps: $\epsilon$.
         variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"` it
             gives one uphill.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

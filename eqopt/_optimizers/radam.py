@@ -73,6 +73,17 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
     From Liu et al., *On the Variance of the Adaptive Learning Rate and Beyond*,
     arXiv 1908.03265.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        threshold: The $\rho$ from which the step is adaptive.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.RAdam(1e-3)
@@ -93,7 +104,15 @@ class RAdam(AbstractRAdam, AbstractRule[RAdamState]):
 
 
 class ScaleByRadam(AbstractRAdam, AbstractLeafTransform[RAdamState]):
-    """The direction of `RAdam`, as a stage of a `Chain`.
+    r"""The direction of `RAdam`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        threshold: The $\rho$ from which the step is adaptive.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt

@@ -89,12 +89,17 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
     From Tieleman and Hinton, *Neural Networks for Machine Learning*, lecture 6.5, 2012.
 
     Args:
+        learning_rate: The step size $\eta$.
         decay: $\rho$.
+        eps: $\epsilon$, which keeps the divisor from zero.
         initial_scale: The first $v$.
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
         centered: Subtract the square of the average gradient from $v$.
         momentum: The momentum of the updates $-\eta u$, without the weight decay.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
         bias_correction: Debias the averages, as `Adam` does.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -136,7 +141,14 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
 
 
 class ScaleByRms(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
-    """The direction of `RMSProp`, as a stage of a `Chain`.
+    r"""The direction of `RMSProp`, as a stage of a `Chain`.
+
+    Args:
+        decay: $\rho$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        initial_scale: Where that average starts.
+        eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
+        bias_correction: Whether to debias the averages, as `Adam` does.
 
     Examples:
         >>> import eqopt
@@ -159,7 +171,14 @@ class ScaleByRms(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
 
 
 class ScaleByStddev(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
-    """The direction of a centred `RMSProp`, as a stage of a `Chain`.
+    r"""The direction of a centred `RMSProp`, as a stage of a `Chain`.
+
+    Args:
+        decay: $\rho$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        initial_scale: Where that average starts.
+        eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
+        bias_correction: Whether to debias the averages, as `Adam` does.
 
     Examples:
         >>> import eqopt

@@ -69,6 +69,12 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
 
     Args:
         learning_rate: The first step size. After `init` it only scales the decay.
+        eta_minus: $\eta_-$, the factor on a step size after a flip.
+        eta_plus: $\eta_+$, the factor while the sign holds.
+        min_step_size: The least step size.
+        max_step_size: The greatest step size.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -95,7 +101,14 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
 
 
 class ScaleByRprop(AbstractRprop, AbstractLeafTransform[RpropState]):
-    """The steps of `Rprop`, pointing uphill, as a stage of a `Chain`.
+    r"""The steps of `Rprop`, pointing uphill, as a stage of a `Chain`.
+
+    Args:
+        learning_rate: The first step size.
+        eta_minus: $\eta_-$, the factor on a step size after a flip.
+        eta_plus: $\eta_+$, the factor while the sign holds.
+        min_step_size: The least step size.
+        max_step_size: The greatest step size.
 
     Examples:
         >>> import eqopt

@@ -39,6 +39,13 @@ class SGD(AbstractRule[TraceState]):
     From Sutskever et al., *On the importance of initialization and momentum in deep
     learning*, 2013.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        momentum: $\mu$. With `None` there is no momentum, and no state for it.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.SGD(0.25, momentum=0.9), jnp.ones(2)
@@ -70,6 +77,10 @@ class SGD(AbstractRule[TraceState]):
 
 class Trace(AbstractLeafTransform[TraceState]):
     """The momentum of `SGD`, as a stage of a `Chain`.
+
+    Args:
+        decay: The momentum.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt

@@ -37,6 +37,11 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
     From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
     arXiv 1802.04434.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.SignSGD(1e-3)

@@ -31,6 +31,12 @@ class Signum(AbstractRule[SignumState]):
     From Bernstein et al., *signSGD: Compressed Optimisation for Non-Convex Problems*,
     arXiv 1802.04434.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        beta: $\beta$, the decay of the average gradient.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Signum(1e-4)

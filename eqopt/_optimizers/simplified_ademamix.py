@@ -41,6 +41,16 @@ class SimplifiedAdEMAMix(AbstractRule[SimplifiedAdEMAMixState]):
     From Morwani et al., *Connections between Schedule-Free Optimizers, AdEMAMix, and
     Accelerated SGD Variants*, arXiv 2502.02431.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the momentum.
+        b2: $\beta_2$, the decay of the average square.
+        alpha: $\alpha$, the weight of the gradient itself.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.SimplifiedAdEMAMix(1e-5, alpha=20.0)

@@ -80,6 +80,13 @@ class SM3(AbstractSM3, AbstractRule[SM3State]):
 
     From Anil et al., *Memory-Efficient Adaptive Optimization*, arXiv 1901.11150.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        momentum: $\beta$.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.SM3(0.1)
@@ -99,11 +106,12 @@ class SM3(AbstractSM3, AbstractRule[SM3State]):
 
 
 class ScaleBySM3(AbstractSM3, AbstractLeafTransform[SM3State]):
-    """The direction of `SM3`, as a stage of a `Chain`.
+    r"""The direction of `SM3`, as a stage of a `Chain`.
 
     Args:
         b1: The momentum.
         b2: Below 1, the accumulators are averages with this decay, not sums.
+        eps: $\epsilon$, which keeps the divisor from zero.
 
     Examples:
         >>> import eqopt

@@ -40,6 +40,14 @@ class StableAdamW(AbstractRule[StableAdamWState]):
     From Wortsman et al., *Stable and low-precision training for large-scale
     vision-language models*, arXiv 2304.13013.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.StableAdamW(1e-3, weight_decay=0.1)

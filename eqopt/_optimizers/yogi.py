@@ -60,6 +60,16 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
 
     From Zaheer et al., *Adaptive Methods for Nonconvex Optimization*, 2018.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        initial_accumulator_value: Where both averages start.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        mask: The leaves that decay; by default all.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Yogi(0.01)
@@ -79,7 +89,14 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
 
 
 class ScaleByYogi(AbstractYogi, AbstractLeafTransform[YogiState]):
-    """The direction of `Yogi`, as a stage of a `Chain`.
+    r"""The direction of `Yogi`, as a stage of a `Chain`.
+
+    Args:
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        initial_accumulator_value: Where both averages start.
 
     Examples:
         >>> import eqopt

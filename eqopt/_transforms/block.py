@@ -27,6 +27,9 @@ class ClipByBlockRms(_AbstractBlockwise):
 
     $$u \leftarrow u \min(1, c / \operatorname{rms}(u))$$
 
+    Args:
+        threshold: $c$, for each leaf, or each layer of a stack.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ClipByBlockRms(1.0), jnp.array([4.0, 0.0, 0.0, 0.0])
@@ -47,6 +50,9 @@ class ScaleByParamBlockRms(_AbstractBlockwise):
 
     $$u \leftarrow u \max(\operatorname{rms}(w), s)$$
 
+    Args:
+        min_scale: The least factor $s$, so that a weight of zero still moves.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScaleByParamBlockRms(), jnp.full(4, 3.0)
@@ -66,6 +72,9 @@ class ScaleByParamBlockNorm(_AbstractBlockwise):
     r"""Multiply each leaf by its weight's norm, or at least `min_scale`.
 
     $$u \leftarrow u \max(\|w\|, s)$$
+
+    Args:
+        min_scale: The least factor $s$, so that a weight of zero still moves.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

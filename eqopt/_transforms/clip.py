@@ -18,6 +18,9 @@ def clipped(x: Array, limit: Any) -> Array:
 class Clip(AbstractLeafTransform[CountState]):
     """Clamp each element to `[-max_delta, max_delta]`; a complex one, in each part.
 
+    Args:
+        max_delta: The largest size of an element.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Clip(1.0), jnp.array([0.5, -3.0])

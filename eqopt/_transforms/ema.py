@@ -28,6 +28,10 @@ class ScaleByEMA(AbstractLeafTransform[ScaleByEMAState]):
 
     Without `debias`, $u = m$. For a moving average of the weights, see `EMA`.
 
+    Args:
+        decay: $\beta$.
+        debias: Whether to make up for the average's start at zero.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ScaleByEMA(0.75, debias=False), jnp.ones(2)

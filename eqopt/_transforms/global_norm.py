@@ -30,6 +30,9 @@ class ClipByGlobalNorm(AbstractTransform[ClipByGlobalNormState]):
     From Pascanu et al., *On the difficulty of training Recurrent Neural Networks*,
     arXiv 1211.5063.
 
+    Args:
+        max_norm: $c$. The norm before clipping is `grad_norm` in `metrics`.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.ClipByGlobalNorm(5.0), jnp.array([6.0, 8.0])

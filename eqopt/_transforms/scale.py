@@ -20,6 +20,9 @@ class _AbstractScale(AbstractLeafTransform[CountState]):
 class Scale(_AbstractScale):
     """Multiply the updates by `step_size`, which may be negative or a schedule.
 
+    Args:
+        step_size: The factor.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, g = eqopt.Scale(-2.0), jnp.ones(2)
@@ -37,6 +40,9 @@ class Scale(_AbstractScale):
 
 class ScaleBySchedule(_AbstractScale):
     """Multiply the updates by `step_size_fn(count)`.
+
+    Args:
+        step_size_fn: A schedule, which may be negative.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -60,6 +66,10 @@ class ScaleByLearningRate(_AbstractScale):
     """Multiply the updates by `-learning_rate`, or without `flip_sign` by the rate.
 
     With no rate it changes nothing.
+
+    Args:
+        learning_rate: The rate, which `metrics` reports and `Multiply` multiplies.
+        flip_sign: Whether to turn the updates downhill.
 
     Examples:
         >>> import eqopt

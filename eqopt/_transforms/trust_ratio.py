@@ -30,6 +30,11 @@ class ScaleByTrustRatio(AbstractLeafTransform[CountState]):
 
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
+    Args:
+        min_norm: $n$, the least that a norm is taken to be.
+        trust_coefficient: $c$, the norm of the result over that of the weight.
+        eps: $\epsilon$, which keeps the divisor from zero.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.ScaleByTrustRatio(), jnp.array([3.0, 4.0])

@@ -41,6 +41,9 @@ class Cautious(_AbstractCautious):
 
     From Liang et al., *Cautious Optimizers*, arXiv 2411.16085.
 
+    Args:
+        inner: An optimizer that gives its direction, rate and decay apart.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.Cautious(eqopt.AdamW(1e-3))
@@ -76,6 +79,9 @@ class CautiousWeightDecay(_AbstractCautious):
     $\lambda$ and its mask are `inner`'s, and so is the state.
 
     From Chen et al., *Cautious Weight Decay*, arXiv 2510.12402.
+
+    Args:
+        inner: An optimizer that gives its direction, rate and decay apart.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -122,6 +122,19 @@ class KLShampoo(AbstractKL[KLShampooState]):
     From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
     Minimization*, arXiv 2509.03378.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the factors.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        precondition_every: The number of steps between two decompositions.
+        init_eigenvalue: Where the estimates of the eigenvalues start.
+        mask: The leaves that decay; by default the matrices.
+        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+        views: A `View` for leaves that are laid out unusually, by selector.
+        max_precond_dim: A longer side has no factor, and is not rotated.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.KLShampoo(3e-3)
@@ -157,6 +170,20 @@ class KLSOAP(AbstractKL[KLSOAPState]):
     U = Q_L \frac{Q_L^T M Q_R}{\sqrt{V} + \epsilon} Q_R^T$$
 
     The factors decay by `shampoo_beta`, or else `b2`. From the paper of `KLShampoo`.
+
+    Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        precondition_every: The number of steps between two decompositions.
+        init_eigenvalue: Where the estimates of the eigenvalues start.
+        shampoo_beta: The decay of the factors; by default `b2`.
+        mask: The leaves that decay; by default the matrices.
+        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+        views: A `View` for leaves that are laid out unusually, by selector.
+        max_precond_dim: A longer side has no factor, and is not rotated.
 
     Examples:
         >>> import eqopt

@@ -25,6 +25,19 @@ class NorMuon(AbstractMuon[NorMuonState]):
 
     The other arguments are `Muon`'s. From the NorMuon paper, arXiv 2510.05491.
 
+    Args:
+        learning_rate: The step size $\eta$.
+        momentum: The decay of the average gradient.
+        b2: $\beta_2$, the decay of $v$.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        scale: How $s$ follows from the shape, as for `Muon`.
+        orthogonalize: The method: `NewtonSchulz`, `PolarExpress` or `ExactPolar`.
+        mask: The leaves that decay; by default the matrices.
+        fallback: For embeddings, vectors and scalars, as for `Muon`.
+        views: A `View` for leaves that are laid out unusually, by selector.
+
     Examples:
         >>> import eqopt
         >>> opt = eqopt.NorMuon(0.02, weight_decay=0.01)

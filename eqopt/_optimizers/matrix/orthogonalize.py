@@ -172,6 +172,11 @@ class PolarExpress(AbstractIteration):
     From *The Polar Express: Optimal Matrix Sign Methods and Their Application to the
     Muon Algorithm*, arXiv 2505.16932.
 
+    Args:
+        steps: The number of iterations.
+        dtype: The type that they run in, as for `NewtonSchulz`.
+        gram: Whether to iterate on the small side, as for `NewtonSchulz`.
+
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> x = jnp.diag(jnp.array([10.0, 1.0]))

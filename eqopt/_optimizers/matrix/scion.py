@@ -49,11 +49,16 @@ class Scion(AbstractMatrixRule[ScionState]):
     From *Training Deep Learning Models with Norm-Constrained LMOs*, arXiv 2502.07529.
 
     Args:
+        learning_rate: The step size $\eta$.
+        momentum: $\beta$, the decay of the average gradient.
         radius: $\rho$.
+        norm: One of the table's, or `"auto"`.
         constrained: Whether to apply the factor $1 - \eta$, a weight decay of 1.
+        orthogonalize: The method: `NewtonSchulz`, `PolarExpress` or `ExactPolar`.
         mask: The leaves that it applies to. By default all, normalisation gains too.
         fallback: Scion has a norm for every leaf, but if this is given, it takes the
             embeddings, vectors and scalars.
+        views: A `View` for leaves that are laid out unusually, by selector.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

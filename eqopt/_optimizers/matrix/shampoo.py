@@ -91,13 +91,20 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     the variant of arXiv 2309.06497.
 
     Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the factors.
         eps: Adam's.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
         matrix_eps: Added to the factors' eigenvalues. Those are first raised to the
             rounding error of the largest, so that none is needed.
+        precondition_every: The number of steps between two decompositions.
         block_size: Both axes are cut into pieces this long, the last one shorter.
         graft: Give each block's direction the norm of Adam's, so that AdamW's learning
             rate is a good start.
+        mask: The leaves that decay; by default the matrices.
         fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+        views: A `View` for leaves that are laid out unusually, by selector.
 
     Examples:
         >>> import eqopt

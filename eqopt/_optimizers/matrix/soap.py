@@ -62,9 +62,17 @@ class SOAP(AbstractEigenRule[SOAPState]):
     From *SOAP: Improving and Stabilizing Shampoo using Adam*, arXiv 2409.11321.
 
     Args:
+        learning_rate: The step size $\eta$.
+        b1: $\beta_1$, the decay of the average gradient.
+        b2: $\beta_2$, the decay of the average square.
+        eps: $\epsilon$, which keeps the divisor from zero.
+        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
         shampoo_beta: $\beta$, by default `b2`.
+        precondition_every: The number of steps between two decompositions.
         max_precond_dim: A longer side has no factor, and is not rotated.
+        mask: The leaves that decay; by default the matrices.
         fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
+        views: A `View` for leaves that are laid out unusually, by selector.
 
     Examples:
         >>> import eqopt
