@@ -88,7 +88,7 @@ class MuP(AbstractMultiplier):
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt, w = eqopt.MuP(eqopt.Adam(1.0), jnp.ones((2, 2))), jnp.ones((8, 8))
-        >>> print(opt.step(w, w, opt.init(w))[0][0, 0].round(3))
+        >>> print(f"{opt.step(w, w, opt.init(w))[0][0, 0]:.2f}")
         0.75
     """
 

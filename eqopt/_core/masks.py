@@ -133,7 +133,8 @@ def list_items(
         is_plain = type(node) in (list, tuple)
         return is_plain and all(isinstance(x, eqx.Module | dict) for x in node)
 
-    lists = {root for root in selector._roots(reading) if is_list(reading.nodes[root])}
+    roots = selector._roots(reading) if reading.weights else ()
+    lists = {root for root in roots if is_list(reading.nodes[root])}
     found = {}
     for path, place in reading.places.items() if lists else ():
         root = next((path[:n] for n in range(len(path)) if path[:n] in lists), None)
