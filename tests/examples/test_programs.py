@@ -10,6 +10,7 @@ import finetune
 import first_steps
 import gpt
 import hypergradient
+import mup
 import own_optimizer
 import pinn
 import sharded
@@ -39,6 +40,13 @@ def test_sweep(tmp_path):
     losses = sweep.main(steps=100, plot=tmp_path / "sweep.png")
     assert 0 < np.nanargmin(losses) < 15
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mup(tmp_path):
+    results = mup.main(widths=(32, 256), steps=60, plot=tmp_path / "mup.png")
+    (rate, size), (mup_rate, mup_size) = (x[1] / x[0] for x in results.values())
+    assert rate < mup_rate == 1
+    assert mup_size < 1.5 and size > 5
 
 
 def test_hypergradient():
