@@ -39,32 +39,37 @@ plugins:
             line_length: 80
 
 nav:
-  - index.md
-  - recipes.md
-  - Guides:
+  - Getting started:
+      - index.md
+      - recipes.md
       - choosing.md
+      - optax.md
+      - pytorch.md
+  - Guides:
+      - finetuning.md
+      - rl.md
+      - scanned.md
+      - mup.md
+      - writing.md
+  - Reference:
+      - fit.md
       - masks.md
-      - wrappers.md
       - schedules.md
+      - wrappers.md
       - matrix.md
       - averaging.md
       - precision.md
-      - fit.md
       - watching.md
       - sharding.md
       - checkpoints.md
-  - For researchers:
-      - writing.md
       - streams.md
       - trees.md
       - control.md
-  - From Optax:
-      - optax.md
       - compat.md
   - About:
       - benchmarks.md
       - architecture.md
-  - Reference:
+  - API:
       - api/optimizers.md
       - api/matrix.md
       - api/wrappers.md

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,13 +20,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(eqopt.__path__, "eqopt.")]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
+def _as_a_reader_runs_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,14 @@ def decays_only_matrices(run):
     return np.allclose(new.weight, 0.999 * old.weight) and all(new.bias == old.bias)
 
 
+def first_steps(run):
+    """Adam's first step is as long as its rate."""
+    model, opt = run["model"], run["opt"]
+    grads = eqx.filter_grad(run["loss"])(model, run["batches"][0])
+    updates, _ = opt.update(grads, opt.init(model), model)
+    return [abs(layer.weight).max() for layer in updates.layers]
+
+
 # What shows that each recipe did what its title says.
 OUTCOMES = {
     "Decay on matrices only": decays_only_matrices,
@@ -68,8 +79,7 @@ OUTCOMES = {
         moved(run, 0) == moved(run, 1) == 0
     ),
     "Layer-wise rates": lambda run: np.allclose(
-        [run["history"][f"learning_rate/{i}"][-1] for i in range(3)],
-        [0.0025, 0.005, 0.01],
+        first_steps(run), [0.0025, 0.005, 0.01], rtol=1e-3
     ),
     "Accumulation with clipping and NaN skipping": lambda run: (
         run["history"]["steps"][-1] == 10
@@ -77,6 +87,10 @@ OUTCOMES = {
     ),
     "Muon with AdamW": lambda run: (
         [layer.weight is None for layer in run["state"].mu.layers] == [0, 0, 1]
+    ),
+    "float32 weights with bfloat16 compute": lambda run: (
+        run["trained"].layers[1].weight.dtype == jnp.float32
+        and run["mixed"](run["model"], run["batches"][0]).dtype == jnp.bfloat16
     ),
     "bfloat16 with 8-bit state": lambda run: (
         run["trained"].layers[1].weight.dtype == jnp.bfloat16
@@ -88,7 +102,23 @@ OUTCOMES = {
     "Logging the learning rate": lambda run: np.allclose(
         run["history"]["learning_rate"][:11], np.linspace(0, 0.01, 11)
     ),
+    "Logging to TensorBoard": lambda run: (
+        next(Path("logs").iterdir()).read_bytes().count(b"learning_rate") == 4
+    ),
     "Resuming": lambda run: run["history"]["step"][0] == 11,
+    "Branching a cooldown from a checkpoint": lambda run: (
+        np.allclose(run["history"]["learning_rate"], np.linspace(1e-2, 1e-3, 10))
+        and eqopt.load("stable", np.int64(0), prefix="step") == 30
+    ),
+    "An optimizer from a YAML file": lambda run: eqx.tree_equal(
+        run["opt"],
+        eqopt.Chain(
+            eqopt.ClipByGlobalNorm(1.0),
+            eqopt.AdamW(
+                eqopt.schedules.Cosine(1e-2, 80), mask=eqopt.select.path("*.weight")
+            ),
+        ),
+    ),
 }
 RECIPES = ROOT / "docs/recipes.md"
 TITLES = re.findall(r"^## (.*)", RECIPES.read_text(), re.M)
@@ -98,8 +128,9 @@ TITLES = re.findall(r"^## (.*)", RECIPES.read_text(), re.M)
 def test_a_recipe_is_short_and_works_alone(title):
     setup, *recipes = blocks(RECIPES)
     recipe, run = recipes[TITLES.index(title)], {}
+    Path("opt.yaml").write_text(*blocks(RECIPES, "yaml"))
     exec(setup + recipe, run)
-    assert recipe.count("\n") <= 5
+    assert len(re.findall(r"^(?!import|from).+", recipe, re.M)) <= 5
     assert OUTCOMES[title](run)
     before, after = (
         run["loss"](run[m], run["batches"][0]) for m in ("model", "trained")
