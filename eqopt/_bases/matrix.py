@@ -199,13 +199,15 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         grads, params = only(grads, views), only(params, views)
         context = Context(rule, params, call.model, grads, state, call)
         directions, new = rule._directions(context, views)
+        decays = leaves(context.decays)
 
-        def step(path: KeyPath, _: Array, decay: Any) -> Step:
+        def step(path: KeyPath, _: Array) -> Step:
+            decay = decays.get(path)
             if rule.waits_a_step and decay is not None:
                 decay = jnp.where(age(state, path) > 0, decay, 0)
             return Step(directions[path], rule.learning_rate, decay)
 
-        steps = jax.tree.map_with_path(step, grads, context.decays)
+        steps = jax.tree.map_with_path(step, grads)
         new = dataclasses.replace(self._next_state(new, state), fallback=fallback)
         return merge(call.emit(call.multiplied(steps), params), others), new
 
