@@ -20,6 +20,9 @@ class View(AbstractChecked):
     named, the other side takes the remaining axes. With both, the remaining axes count
     separate matrices, as the leading axes of stacked Equinox layers always do.
 
+    The gates of a `GRUCell` or an `LSTMCell` lie in one weight, and are read as one
+    matrix. `View(split=3)` and `View(split=4)` take them apart.
+
     Args:
         out_axes: The axis or axes that count outputs, and become the rows.
         in_axes: Those that count inputs, and become the columns.

@@ -39,7 +39,9 @@ class AdamMini(AbstractRule[AdamMiniState]):
 
     Vectors, and leaves whose view is `None`, keep a full $v$. This is the part of
     *Adam-mini: Use Fewer Learning Rates To Gain More*, arXiv 2406.16793, that needs no
-    knowledge of the model: the paper also pools queries and keys by head.
+    knowledge of the model: the paper also pools queries and keys by head. The authors'
+    code also pools a norm's $v$, and decays no norm or bias. For the latter, pass
+    `mask=select.matrices`.
 
     Args:
         learning_rate: The step size $\eta$.

@@ -35,7 +35,8 @@ class MARS(AbstractRule[MARSState]):
     u = \operatorname{adam}\left(\frac{c}{\max(1, \|c\|)}\right), \qquad g_0 = 0$$
 
     The norm is per leaf, so the steps depend on the scale of the loss. Vectors and
-    scalars take plain Adam's direction.
+    scalars take plain Adam's direction, with the same betas; the authors' code gives
+    them betas of their own, for which use a `Route`.
 
     This is the one-gradient variant from Yuan et al., *MARS: Unleashing the Power of
     Variance Reduction for Training Large Models*, arXiv 2411.10438.

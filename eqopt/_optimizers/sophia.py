@@ -85,7 +85,8 @@ class Sophia(AbstractTreeRule[SophiaState]):
     `value_fn`, which `make_step` passes.
 
     From Liu et al., *Sophia: A Scalable Stochastic Second-order Optimizer for Language
-    Model Pre-training*, arXiv 2305.14342.
+    Model Pre-training*, arXiv 2305.14342. This is Optax's variant. The authors' code
+    estimates $h$ from labels that the model samples, and does not debias $m$.
 
     Args:
         learning_rate: The learning rate.
