@@ -151,3 +151,5 @@ def references(session: nox.Session) -> None:
         "tests/references/requirements.txt",
     )
     session.run("python", "tests/references/record.py")
+    clones = session.posargs or [session.create_tmp()]
+    session.run("python", "tests/references/record_pretraining.py", *clones)

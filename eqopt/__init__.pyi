@@ -65,9 +65,12 @@ from ._optimizers.lion import Lion as Lion
 from ._optimizers.lion import ScaleByLion as ScaleByLion
 from ._optimizers.madgrad import MADGRAD as MADGRAD
 from ._optimizers.mars import MARS as MARS
+from ._optimizers.matrix.apollo import APOLLO as APOLLO
+from ._optimizers.matrix.dion2 import Dion2 as Dion2
 from ._optimizers.matrix.kl_shampoo import KLSOAP as KLSOAP
 from ._optimizers.matrix.kl_shampoo import KLShampoo as KLShampoo
 from ._optimizers.matrix.kron import Kron as Kron
+from ._optimizers.matrix.low_rank import LowRank as LowRank
 from ._optimizers.matrix.muon import Muon as Muon
 from ._optimizers.matrix.normuon import NorMuon as NorMuon
 from ._optimizers.matrix.orthogonalize import ExactPolar as ExactPolar
@@ -76,6 +79,7 @@ from ._optimizers.matrix.orthogonalize import PolarExpress as PolarExpress
 from ._optimizers.matrix.scion import Scion as Scion
 from ._optimizers.matrix.shampoo import Shampoo as Shampoo
 from ._optimizers.matrix.soap import SOAP as SOAP
+from ._optimizers.matrix.soap_muon import SOAPMuon as SOAPMuon
 from ._optimizers.momo import Momo as Momo
 from ._optimizers.momo import MomoAdam as MomoAdam
 from ._optimizers.nadam import NAdam as NAdam
@@ -139,6 +143,7 @@ from ._transforms.noise import AddNoise as AddNoise
 from ._transforms.noise_scale import NoiseScale as NoiseScale
 from ._transforms.normalize import Normalize as Normalize
 from ._transforms.project import Project as Project
+from ._transforms.qk_clip import QKClip as QKClip
 from ._transforms.reduce_on_plateau import ReduceOnPlateau as ReduceOnPlateau
 from ._transforms.scale import Scale as Scale
 from ._transforms.scale import ScaleByLearningRate as ScaleByLearningRate
@@ -161,6 +166,8 @@ from ._wrappers.conditional import (
     ConditionallyTransformState as ConditionallyTransformState,
 )
 from ._wrappers.conditional import ConditionFn as ConditionFn
+from ._wrappers.diloco import DiLoCo as DiLoCo
+from ._wrappers.ema_nesterov import EMANesterov as EMANesterov
 from ._wrappers.flatten import Flatten as Flatten
 from ._wrappers.freeze import Freeze as Freeze
 from ._wrappers.hyperball import Hyperball as Hyperball
@@ -171,6 +178,7 @@ from ._wrappers.masked import MaskedState as MaskedState
 from ._wrappers.monitor import Monitor as Monitor
 from ._wrappers.multi_steps import MultiSteps as MultiSteps
 from ._wrappers.multi_steps import MultiStepsState as MultiStepsState
+from ._wrappers.radial_brake import RadialBrake as RadialBrake
 from ._wrappers.sam import SAM as SAM
 from ._wrappers.schedule_free import ScheduleFree as ScheduleFree
 from ._wrappers.shard_state import ShardState as ShardState

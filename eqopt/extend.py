@@ -4,6 +4,7 @@
 |---|---|
 | `AbstractRule` | one leaf's state and direction |
 | `AbstractMatrixRule` | one matrix's state and direction |
+| `AbstractMatrixWrapper` | the same, around an elementwise rule |
 | `AbstractTreeRule` | the whole tree's state and direction |
 | `AbstractTransform` | gradients to gradients; for one leaf, `AbstractLeafTransform` |
 | `AbstractWrapper` | what happens around another optimizer |
@@ -22,6 +23,7 @@ Examples:
 from ._bases.context import Context, InitContext
 from ._bases.leaf import AbstractLeafTransform, AbstractLeafwise, AbstractRule, Leaf
 from ._bases.matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
+from ._bases.matrix_wrapper import AbstractMatrixWrapper
 from ._bases.outcome import Outcome, WrapperContext, WrapperInitContext
 from ._bases.transform import AbstractTransform
 from ._bases.tree import AbstractTreeRule
@@ -74,6 +76,7 @@ __all__ = [
     "AbstractLeafwise",
     "AbstractMatrixRule",
     "AbstractMatrixState",
+    "AbstractMatrixWrapper",
     "AbstractOptimizer",
     "AbstractRule",
     "AbstractState",

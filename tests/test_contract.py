@@ -30,6 +30,11 @@ def test_no_export_is_left_out():
         for _, cls in inspect.getmembers(eqopt, inspect.isclass)
         if issubclass(cls, eqopt.AbstractOptimizer) and not inspect.isabstract(cls)
     }
-    # Their own tests check these: one is exempt from point 8, one fits one model.
-    covered = {eqopt.ShardState, eqopt.MuP, *map(type, within(OPTIMIZERS))}
+    # Their own tests check these: one is exempt from point 8, two fit one model.
+    covered = {
+        eqopt.ShardState,
+        eqopt.MuP,
+        eqopt.QKClip,
+        *map(type, within(OPTIMIZERS)),
+    }
     assert sorted(cls.__name__ for cls in exported - covered) == []

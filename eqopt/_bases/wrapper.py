@@ -90,6 +90,12 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
             raise ValueError(
                 f"{name} cannot wrap {_lacking_step(self.inner)}. {advice}"
             )
+        for shared in (type(x).__name__ for x in inside if x.exchanges):
+            if self.guards:
+                raise ValueError(
+                    f"{name} would let one worker skip a step of {shared}, and the "
+                    f"others wait for it. Put it inside: `{shared}({name}(...))`."
+                )
         for detour in (type(x).__name__ for x in inside if x.takes_detours):
             if self.averages:
                 raise ValueError(
@@ -161,7 +167,8 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
     def _evaluated(self, state: State, params: Params, model: PyTree) -> Params | None:
         if isinstance(state, AbstractAnchoredState) and not self.shares_state:
             state = _following_edits(state, params, model)
-        return self.eval_weights(state, jax.tree.map(widen, params))
+        rule = self._at_step(None if self.shares_state else state)
+        return rule.eval_weights(state, jax.tree.map(widen, params))
 
     def _views(self) -> Views:
         """Its own, and after them those of the optimizers inside."""

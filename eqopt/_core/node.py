@@ -60,6 +60,7 @@ class AbstractNode(AbstractChecked, Generic[State]):
         gives_step: Whether it can give its direction, rate and decay apart, as `Step`s.
         evaluates_loss: Whether it calls the objective, and does not only read it. It is
             then refused inside `MultiSteps`.
+        reads_aux: Whether it reads the loss's `aux`, which `MultiSteps` cannot pool.
         searches: Whether it picks the next weights by trying them, so that no stage
             may then replace them.
         owns_weights: Whether it takes its result to be the next weights, so that no
@@ -72,6 +73,8 @@ class AbstractNode(AbstractChecked, Generic[State]):
         guards: Whether it drops gradients that are not finite.
         scales_like: For `MuP`: `"adam"` if the size of its direction's elements does
             not depend on the gradient's, or `"sgd"` if it is in proportion.
+        exchanges: Whether it waits for other workers, which have gradients of their
+            own. No guard may be outside it.
     """
 
     n_in: eqx.AbstractVar[int]
@@ -81,6 +84,7 @@ class AbstractNode(AbstractChecked, Generic[State]):
     descends: ClassVar[bool | None] = False
     gives_step: ClassVar[bool] = False
     evaluates_loss: ClassVar[bool] = False
+    reads_aux: ClassVar[bool] = False
     searches: ClassVar[bool] = False
     owns_weights: ClassVar[bool] = False
     gives_weights: ClassVar[bool] = False
@@ -88,6 +92,7 @@ class AbstractNode(AbstractChecked, Generic[State]):
     passes_gradients: ClassVar[bool] = False
     guards: ClassVar[bool] = False
     scales_like: ClassVar[str | None] = None
+    exchanges: ClassVar[bool] = False
 
     # Whether it may take a gradient for each example, along a leading axis.
     _reduces_examples: ClassVar[bool] = False

@@ -1,17 +1,21 @@
 """Running averages of the weights, which leave training as it is."""
 
 import abc
-from typing import ClassVar
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._core.fields import is_zero
 from .._core.scalars import scalar
 from ..extend import (
     AbstractCountedState,
     AbstractWrapper,
     Decay,
+    Fraction,
+    Mask,
     NonNegative,
     OptState,
     Outcome,
@@ -22,6 +26,8 @@ from ..extend import (
     WrapperInitContext,
     debias,
     each,
+    ema,
+    mask_field,
 )
 
 
@@ -33,31 +39,29 @@ class AverageState(AbstractCountedState):
 
 
 class _AbstractAverage(AbstractWrapper[AverageState]):
+    start_step: eqx.AbstractVar[Any]
+
     flattenable: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def _share(self, t: Array, count: Array) -> ArrayLike:
-        """The newest weights' share, on a leaf's step `t` and the run's `count`."""
-
-    def init_state(
-        self, inner_state: OptState, context: WrapperInitContext
-    ) -> AverageState:
-        return AverageState(inner_state, context.trained)
+    def _share(self, t: Array) -> ArrayLike:
+        """The newest weights' share, on the average's step `t`."""
 
     def wrap(
         self, grads: Updates, state: AverageState, context: WrapperContext
     ) -> tuple[Outcome, AverageState]:
-        def blend(weight: Array, average: Array, t: Array) -> Array:
-            share = scalar(self._share(t, context.t.astype(t.dtype)), average)
+        def advance(weight: Array, average: Array | None, t: Array) -> Array | None:
+            if average is None:
+                return None
+            since = jnp.minimum(t, context.t.astype(t.dtype) - self.start_step)
+            share = jnp.where(since > 0, self._share(jnp.maximum(since, 1)), 1)
+            share = scalar(share, average)
             return average + share.astype(average.dtype) * (weight - average)
 
         outcome = context.run(grads)
-        average = each(blend, outcome.weights, state.average, context.ages)
+        average = each(advance, outcome.weights, state.average, context.ages)
         return outcome, AverageState(outcome.inner_state, average)
-
-    def eval_weights(self, state: AverageState, weights: Params) -> Params:
-        return state.average
 
 
 class EMA(_AbstractAverage):
@@ -74,6 +78,9 @@ class EMA(_AbstractAverage):
         decay: $\beta$.
         debias: Whether to divide by $1 - \beta^t$. If not, the average leans towards
             the initial weights for the first $1 / (1 - \beta)$ steps or so.
+        start_step: Until then the average is the weights, and $t$ counts from there.
+        blend: The average's share in `eval_params`. The rest is the weights'.
+        only: The leaves that are averaged, if not all. The others need no copy.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -85,9 +92,25 @@ class EMA(_AbstractAverage):
 
     decay: Decay = 0.999
     debias: bool = eqx.field(default=True, static=True)
+    _: KW_ONLY
+    start_step: NonNegative = 0
+    blend: Fraction = 1.0
+    only: Mask = mask_field()
 
-    def _share(self, t: Array, count: Array) -> ArrayLike:
+    def _share(self, t: Array) -> ArrayLike:
         return debias(1 - self.decay, self.decay, t) if self.debias else 1 - self.decay
+
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> AverageState:
+        picks = context.is_in(self.only)
+        average = each(lambda w, ok: w if ok else None, context.trained, picks)
+        return AverageState(inner_state, average)
+
+    def eval_weights(self, state: AverageState, weights: Params) -> Params:
+        if is_zero(1 - self.blend):  # so that a run that has diverged keeps its average
+            return state.average
+        return each(lambda a, w: ema(a, w, self.blend), state.average, weights)
 
 
 class Average(_AbstractAverage):
@@ -114,5 +137,13 @@ class Average(_AbstractAverage):
 
     start_step: NonNegative = 0
 
-    def _share(self, t: Array, count: Array) -> ArrayLike:
-        return 1 / jnp.maximum(1, jnp.minimum(t, count - self.start_step))
+    def _share(self, t: Array) -> ArrayLike:
+        return 1 / t
+
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> AverageState:
+        return AverageState(inner_state, context.trained)
+
+    def eval_weights(self, state: AverageState, weights: Params) -> Params:
+        return state.average

@@ -24,6 +24,7 @@ from ..extend import (
     sqrt,
     views_field,
 )
+from ._steps import direction_to
 
 
 class HyperballState(AbstractState):
@@ -44,8 +45,7 @@ def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step
 
     direction, rate, decay = step
     moved = to_radius(weight - rate * to_radius(bounded(direction, power=2.5)))
-    # As a `Step` again, so that other wrappers of steps can go outside.
-    ahead = jnp.where(rate == 0, 0, (weight - moved) / jnp.where(rate == 0, 1, rate))
+    ahead = direction_to(moved, weight, rate)
     decay = None if is_zero(decay) else jnp.where(radius > 0, 0, decay)
     return Step(jnp.where(radius > 0, ahead, direction), rate, decay)
 

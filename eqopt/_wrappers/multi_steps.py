@@ -121,10 +121,11 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
 
     def __check_init__(self) -> None:
         for stage in within(self.inner) if self._pools else ():
-            if stage.evaluates_loss:
+            if stage.evaluates_loss or stage.reads_aux:
                 name = type(stage).__name__
+                does = "reads `aux`" if stage.reads_aux else "evaluates the loss"
                 raise ValueError(
-                    f"{name} evaluates the loss, but inside MultiSteps it would get "
+                    f"{name} {does}, but inside MultiSteps it would get "
                     "only the last batch of a window. Leave MultiSteps out, and split "
                     "the batch with `make_step(..., microbatches=k)`."
                 )

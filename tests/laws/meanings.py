@@ -196,6 +196,38 @@ class Lookahead(Same):
         return w | self.following(self.slow, w)
 
 
+class DiLoCo(Lookahead):
+    b = None
+
+    def step(self, w, g, loss):
+        self.slow, self.calls = self.following(self.slow, w), self.calls + 1
+        w, self.b = self.inner.step(w, g, loss), self.b or dict.fromkeys(w, 0)
+        if self.calls % 4 == 0:
+            for k, d in zipped(np.subtract, self.slow, w).items():
+                self.b[k] = 0.5 * self.b[k] + d
+                self.slow[k] = self.slow[k] - 0.7 * (d + 0.5 * self.b[k])
+            w = w | self.slow
+        self.left = w
+        return w
+
+
+class EMANesterov(Same):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.e, self.ahead, self.top = {}, {}, 0
+
+    def step(self, y, g, loss):
+        x, new, self.calls = self.evaluated(y), dict(y), self.calls + 1
+        for k, (u, rate, decay) in self.inner.parts(y, g, loss).items():
+            new[k], self.top = y[k] - rate * (u + decay * y[k]), max(self.top, rate)
+            self.e[k] = 0.8 * self.e.get(k, 0) + 0.2 * (new[k] - x[k])
+            self.ahead[k] = (self.calls >= 3) * 0.5 * rate / self.top * self.e[k]
+        return {k: x + self.ahead.get(k, 0) for k, x in new.items()}
+
+    def evaluated(self, y):
+        return {k: x - self.ahead.get(k, 0) for k, x in y.items()}
+
+
 class SAM(Same):
     start = None
 
@@ -268,3 +300,15 @@ class Hyperball(Revising):
         self.radius = self.radius or np.linalg.norm(w)
         moved = w - rate * self.radius * u / np.linalg.norm(u)
         return (w - self.radius * moved / np.linalg.norm(moved)) / rate, rate, 0
+
+
+class RadialBrake(Revising):
+    def revised(self, w, g, u, rate, decay):
+        if w.ndim < 2:
+            return u, rate, decay
+        size = np.linalg.norm
+        u = u - 0.5 * min(np.vdot(u, w), 0) / size(w) ** 2 * w
+        u = u * np.maximum(1, 0.3825 * size(w, axis=1) / size(u, axis=1))[:, None]
+        radius, moved = size(w) - rate * np.vdot(u, w) / size(w), w - rate * u
+        moved = radius * moved / size(moved) * (1 - rate * 0.025 * (u * w > 0))
+        return (w - moved) / rate, rate, 0

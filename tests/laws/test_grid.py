@@ -36,6 +36,7 @@ NEEDING_LEAVES = {
     "Hyperball",
     "Monitor",
     "Multiply",
+    "RadialBrake",
     "ShardState",
     "Stacked",
 }
@@ -45,7 +46,7 @@ def is_refused(outer, inner, dtype):
     """The manual's table of the orders that are."""
     return (
         (outer in NEEDING_STEPS and inner not in GIVING_STEPS)
-        or (outer in {"EMA", "Average", "Lookahead"} and inner == "SAM")
+        or (outer in {"EMA", "Average", "DiLoCo", "Lookahead"} and inner == "SAM")
         or (outer == "MultiSteps" and inner == "opaque")
         or (outer in BEFORE_SCALE and inner == "LossScale")
         or (outer == "Flatten" and inner in NEEDING_LEAVES)

@@ -62,7 +62,9 @@ WRAPPERS = {
         given(eqopt.ConditionallyTransform, two_in_three),
         meanings.ConditionallyTransform,
     ),
+    "DiLoCo": (given(eqopt.DiLoCo, 4, 0.7, 0.5), meanings.DiLoCo),
     "EMA": (given(eqopt.EMA, 0.8), meanings.EMA),
+    "EMANesterov": (given(eqopt.EMANesterov, 0.5, 0.8, 3, 99), meanings.EMANesterov),
     "Flatten": (eqopt.Flatten, meanings.Same),
     "Freeze": (given(eqopt.Freeze, eqopt.select.path("b")), meanings.Freeze),
     "Hyperball": (eqopt.Hyperball, meanings.Hyperball),
@@ -75,6 +77,7 @@ WRAPPERS = {
     "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
     "Multiply": (given(eqopt.Multiply, {True: 0.5}), meanings.Halved),
     "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
+    "RadialBrake": (eqopt.RadialBrake, meanings.RadialBrake),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
     "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
@@ -83,6 +86,7 @@ WRAPPERS = {
     "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
-NEEDING_STEPS = {"Cautious", "CautiousWeightDecay", "Hyperball", "ScheduleFree"}
+REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
+NEEDING_STEPS = REVISING | {"EMANesterov", "ScheduleFree"}
 PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Stacked"}
-GIVING_STEPS = NEEDING_STEPS - {"ScheduleFree"} | PASSING_STEPS
+GIVING_STEPS = REVISING | PASSING_STEPS

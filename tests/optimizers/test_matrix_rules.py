@@ -62,6 +62,33 @@ def soap(grads, sides=(0, 1)):
                 q[side], v = np.linalg.qr(y[:, order])[0], v.take(order, side)
 
 
+def soap_muon(grads):
+    """For a tall matrix, of which only the short side is rotated."""
+    m = v = right = 0
+    for t, g in enumerate(grads):
+        m, right = 0.95 * m + 0.05 * g, 0.9 * right + 0.1 * g.T @ g
+        d = 0.95 * m + 0.05 * g
+        if t == 0:
+            q = eigenvectors(right)
+        else:
+            v = 0.9 * v + 0.1 * (d @ q) ** 2
+            d = d @ q / np.sqrt(v) @ q.T
+        yield (len(g) / len(g.T)) ** 0.5 * polar(d)
+        if t and t % 3 == 0:
+            order = np.argsort(-np.diag(q.T @ right @ q))
+            q, v = np.linalg.qr(right @ q[:, order])[0], v[:, order]
+
+
+def low_rank_lion(grads):
+    m, p = 0, None
+    for t, g in enumerate(grads):
+        if t % 5 == 0:
+            new = np.linalg.svd(g)[0][:, :2]
+            p = new if p is None else new * np.sign((new * p).sum(0))
+        yield 0.5 * p @ np.sign(0.9 * m + 0.1 * p.T @ g)
+        m = 0.99 * m + 0.01 * p.T @ g
+
+
 def kl(grads, is_soap):
     g, b = grads[0], 0.9 if is_soap else 0.98
     (p, q), m, v = g.shape, 0, 0
@@ -125,6 +152,12 @@ CASES = {
         lambda grads: soap(grads, [1]),
         (9, 4),
     ),
+    "one-sided SOAPMuon": (
+        eqopt.SOAPMuon(orthogonalize=eqopt.ExactPolar(), max_precond_dim=4, **EVERY),
+        soap_muon,
+        (9, 4),
+    ),
+    "LowRank": (eqopt.LowRank(eqopt.Lion(**RATE), 2, 5, 0.5), low_rank_lion, (4, 7)),
     "KLShampoo": (eqopt.KLShampoo(**EVERY), lambda grads: kl(grads, False), (5, 5)),
     "KLSOAP": (
         eqopt.KLSOAP(shampoo_beta=0.9, **EVERY),

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
+from jax.lax import Precision
 from jaxtyping import Array
 
 from ...extend import (
@@ -40,10 +42,12 @@ def rotated(x: Array, left: Array | None, right: Array | None) -> Array:
     return x if right is None else x @ right
 
 
-def unrotated(x: Array, left: Array | None, right: Array | None) -> Array:
-    """`x` out of these bases, which is the last thing done to a direction."""
-    x = x if left is None else times(left, x, FAST)
-    return x if right is None else times_adjoint(x, right, FAST)
+def unrotated(
+    x: Array, left: Array | None, right: Array | None, precision: Precision = FAST
+) -> Array:
+    """`x` out of these bases. The default suits the last thing done to a direction."""
+    x = x if left is None else times(left, x, precision)
+    return x if right is None else times_adjoint(x, right, precision)
 
 
 def accumulated(factors: Sides, left: Array, right: Array, decay: Any) -> Sides:
@@ -73,6 +77,47 @@ def _eigenvectors(factor: Array) -> Array:
     return vectors @ jnp.linalg.eigh(ties)[1]
 
 
+def init_sides(zeros: Array, longest: int) -> tuple[Sides, Sides]:
+    """The factors and the bases."""
+    bases = tuple(
+        jnp.eye(n, dtype=zeros.dtype) if n <= longest else None for n in zeros.shape
+    )
+    return tuple(q if q is None else jnp.zeros_like(q) for q in bases), bases
+
+
+def started(factors: Sides, bases: Sides, matrix: Matrix) -> Sides:
+    """`bases`, or on a matrix's first step the eigenvectors of `factors`."""
+
+    def decompose() -> Sides:
+        return tuple(f if f is None else _eigenvectors(f) for f in factors)
+
+    return refreshed(matrix.t == 1, decompose, bases)
+
+
+def is_due(matrix: Matrix, every: int) -> Array:
+    return (matrix.t > 1) & ((matrix.t - 1) % every == 0)
+
+
+def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
+    """Better bases, sorted by eigenvalue, and `nu` in their order."""
+    new = list(bases)
+    for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
+        if factor is not None and basis is not None:
+            image = unit_peak(factor) @ lax.stop_gradient(basis)
+            order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
+            new[axis] = jnp.linalg.qr(image[:, order]).Q
+            nu = jnp.take(nu, order, axis)
+    return tuple(new), nu
+
+
+def renewed(
+    factors: Sides, bases: Sides, nu: Array, matrix: Matrix, every: int
+) -> tuple[Sides, Array]:
+    """SOAP's bases for the next step, and its mean square `nu` in their order."""
+    old = started(factors, bases, matrix), nu
+    return refreshed(is_due(matrix, every), lambda: _power_step(factors, *old), old)
+
+
 class AbstractEigenRule(AbstractMatrixRule[State]):
     b1: eqx.AbstractVar[Any]
     precondition_every: eqx.AbstractVar[int]
@@ -81,27 +126,8 @@ class AbstractEigenRule(AbstractMatrixRule[State]):
     # A gradient is diagonal in its own bases, and the rest of it is rounding noise.
     waits_a_step: ClassVar[bool] = True
 
-    def _init_sides(self, zeros: Array) -> tuple[Sides, Sides]:
-        """The factors and the bases."""
-        bases = tuple(
-            jnp.eye(n, dtype=zeros.dtype) if n <= self.max_precond_dim else None
-            for n in zeros.shape
-        )
-        return tuple(q if q is None else jnp.zeros_like(q) for q in bases), bases
-
     def accumulate(
         self, grad: Array, state: State, leaf: Leaf
     ) -> tuple[tuple[Array, ...], State]:
         mu = jnp.where(leaf.t > 1, ema(state.mu, grad, self.b1), state.mu)
         return (grad, mu), dataclasses.replace(state, mu=mu)
-
-    def _started(self, factors: Sides, bases: Sides, matrix: Matrix) -> Sides:
-        """`bases`, or on a matrix's first step the eigenvectors of `factors`."""
-
-        def decompose() -> Sides:
-            return tuple(f if f is None else _eigenvectors(f) for f in factors)
-
-        return refreshed(matrix.t == 1, decompose, bases)
-
-    def _is_due(self, matrix: Matrix) -> Array:
-        return (matrix.t > 1) & ((matrix.t - 1) % self.precondition_every == 0)

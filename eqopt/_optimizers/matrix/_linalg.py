@@ -1,5 +1,7 @@
 """Small pieces of linear algebra on one matrix, which may be complex."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import Precision
@@ -15,6 +17,11 @@ FADED = 2.0**-60
 
 def adjoint(x: Array) -> Array:
     return x.mT.conj()
+
+
+def tall(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """`x`, transposed if it is wide, and the way back."""
+    return (x.T, jnp.transpose) if x.shape[0] < x.shape[1] else (x, lambda y: y)
 
 
 def _contracted(axes: str, x: Array, y: Array, precision: Precision) -> Array:

@@ -26,7 +26,10 @@ from ._eigenbasis import (
     AbstractEigenState,
     Sides,
     accumulated,
+    init_sides,
+    is_due,
     rotated,
+    started,
     unrotated,
 )
 from ._linalg import unit_peak
@@ -70,7 +73,7 @@ class AbstractKL(AbstractEigenRule[State]):
     def _init_summaries(self, zeros: Array) -> tuple[Sides, Sides, Sides]:
         dtype = zeros.real.dtype
         values = tuple(jnp.full(n, self.init_eigenvalue, dtype) for n in zeros.shape)
-        return *self._init_sides(zeros), values
+        return *init_sides(zeros, self.max_precond_dim), values
 
     def direction(
         self, inputs: tuple[Array, ...], state: State, matrix: Matrix
@@ -96,12 +99,14 @@ class AbstractKL(AbstractEigenRule[State]):
             return jnp.where(is_first, old, jnp.maximum(ema(old, seen, decay), floor))
 
         seen = (square * columns).mean(1), (square * rows[:, None]).mean(0)
-        old = self._started(factors, state.bases, matrix)
+        old = started(factors, state.bases, matrix)
         return unrotated(scaled, left, right), dataclasses.replace(
             state,
             factors=factors,
             bases=refreshed(
-                self._is_due(matrix), lambda: tuple(map(_power_step, factors, old)), old
+                is_due(matrix, self.precondition_every),
+                lambda: tuple(map(_power_step, factors, old)),
+                old,
             ),
             eigenvalues=tuple(map(estimate, state.eigenvalues, seen)),
         )
@@ -116,8 +121,8 @@ class KLShampoo(AbstractKL[KLShampooState]):
 
     The powers use eigenvectors that are kept as in `SOAP`, and running estimates of the
     eigenvalues. Those start at `init_eigenvalue` and have an absolute floor, so with
-    tiny gradients this becomes SGD with momentum. The other arguments are `SOAP`'s,
-    and as there a derivative through the steps holds the eigenvectors constant.
+    tiny gradients this becomes SGD with momentum. A derivative through the steps holds
+    the eigenvectors constant.
 
     From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
     Minimization*, arXiv 2509.03378.
@@ -169,7 +174,7 @@ class KLSOAP(AbstractKL[KLSOAPState]):
     $$V \leftarrow \beta_2 V + (1 - \beta_2) (Q_L^T G Q_R)^2, \qquad
     U = Q_L \frac{Q_L^T M Q_R}{\sqrt{V} + \epsilon} Q_R^T$$
 
-    The factors decay by `shampoo_beta`, or else `b2`. From the paper of `KLShampoo`.
+    From the paper of `KLShampoo`.
 
     Args:
         learning_rate: The step size $\eta$.

@@ -21,7 +21,7 @@ from .orthogonalize import NewtonSchulz
 ShapeScale: TypeAlias = Literal["original", "match_adamw", "spectral"]
 
 
-def orthogonalize_field() -> Any:
+def orthogonalize_field(default: Any = None) -> Any:
     def convert(fn: Any) -> Any:
         if isinstance(fn, type):
             raise TypeError(
@@ -30,7 +30,7 @@ def orthogonalize_field() -> Any:
             )
         return fn
 
-    return eqx.field(default=NewtonSchulz(), converter=convert)
+    return eqx.field(default=default or NewtonSchulz(), converter=convert)
 
 
 class MuonState(AbstractMatrixState):

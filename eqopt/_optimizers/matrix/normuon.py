@@ -1,5 +1,7 @@
 import dataclasses
 from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Literal
 
 import equinox as eqx
 from jaxtyping import Array
@@ -9,7 +11,7 @@ from .muon import AbstractMuon, MuonState, ShapeScale, orthogonalize_field
 
 
 class NorMuonState(MuonState):
-    """As Muon's, with `nu`, the mean square of each orthogonalised row."""
+    """As Muon's, with `nu`, the mean square of each orthogonalised row or column."""
 
     nu: Summary
 
@@ -23,7 +25,7 @@ class NorMuon(AbstractMuon[NorMuonState]):
     N = \frac{O}{\sqrt{v} + \epsilon}, \qquad
     U = s \frac{\|O\|_F}{\|N\|_F + \epsilon} N$$
 
-    The other arguments are `Muon`'s. From the NorMuon paper, arXiv 2510.05491.
+    From the NorMuon paper, arXiv 2510.05491.
 
     Args:
         learning_rate: The step size $\eta$.
@@ -37,6 +39,8 @@ class NorMuon(AbstractMuon[NorMuonState]):
         mask: The leaves that decay; by default the matrices.
         fallback: For embeddings, vectors and scalars, as for `Muon`.
         views: A `View` for leaves that are laid out unusually, by selector.
+        statistics: With `"longer"`, a wide matrix has a $v$ for each column instead, as
+            in nanochat. Its rows are nearly even already.
 
     Examples:
         >>> import eqopt
@@ -51,15 +55,21 @@ class NorMuon(AbstractMuon[NorMuonState]):
     weight_decay: NonNegative = 0.0
     scale: ShapeScale = eqx.field(default="original", static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
+    _: KW_ONLY
+    statistics: Literal["rows", "longer"] = eqx.field(default="rows", static=True)
+
+    def _mean_square(self, x: Array) -> Array:
+        by_column = self.statistics == "longer" and x.shape[0] < x.shape[1]
+        return abs2(x).mean(0 if by_column else 1, keepdims=True)
 
     def init_matrix(self, zeros: Array) -> NorMuonState:
-        return NorMuonState(zeros, zeros.real[:, :1])
+        return NorMuonState(zeros, self._mean_square(zeros))
 
     def direction(
         self, inputs: tuple[Array, ...], state: NorMuonState, matrix: Matrix
     ) -> tuple[Array, NorMuonState]:
         polar = self.orthogonalize(*inputs)
-        nu = ema(state.nu, abs2(polar).mean(1, keepdims=True), self.b2)
+        nu = ema(state.nu, self._mean_square(polar), self.b2)
         even = divide(polar, sqrt(nu) + self.eps)
         even *= divide(norm(polar), norm(even) + self.eps)
         return self._scaled(even), dataclasses.replace(state, nu=nu)

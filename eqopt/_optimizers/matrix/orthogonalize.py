@@ -65,6 +65,10 @@ def _iterate(
     return y.astype(x.dtype)
 
 
+def _unit(x: Array) -> Array:
+    return x * (1 / jnp.maximum(norm(x), FADED))
+
+
 def _dtype_field() -> Any:
     def convert(dtype: Any) -> Any:
         if dtype is not None and not jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
@@ -80,6 +84,8 @@ class AbstractIteration(AbstractChecked):
     steps: eqx.AbstractVar[int]
     dtype: eqx.AbstractVar[Any]
     gram: eqx.AbstractVar[bool | None]
+    equilibrate: eqx.AbstractVar[bool]
+    renormalize: eqx.AbstractVar[bool]
 
     @abc.abstractmethod
     def _quintics(self) -> _Quintics:
@@ -100,7 +106,7 @@ class AbstractIteration(AbstractChecked):
 
     def _one(self, matrix: Array) -> Array:
         x = widen(matrix)
-        x = x * (1 / jnp.maximum(norm(x), FADED))
+        x = _unit(jax.vmap(_unit)(x) if self.equilibrate else x)
 
         def form(platform: str) -> Callable[[], Array]:
             dtype = self._dtype(x, platform)
@@ -113,6 +119,7 @@ class AbstractIteration(AbstractChecked):
         x = lax.platform_dependent(
             cpu=form("cpu"), tpu=form("tpu"), default=form("gpu")
         )
+        x = _unit(x) * min(x.shape) ** 0.5 if self.renormalize else x
         return x.astype(matrix.dtype)
 
     def _dtype(self, x: Array, platform: str) -> Any:
@@ -146,6 +153,10 @@ class NewtonSchulz(AbstractIteration):
             only if asked to. Float64 stays so.
         gram: Whether to iterate on $X X^T$ where that is cheaper, which is when one
             side is over 1.5 times the other. By default, wherever it is also stable.
+        equilibrate: Whether to give all rows one norm first (MuonEq, arXiv 2603.28254).
+        renormalize: Whether to scale the result to the norm that an exact one has,
+            $\sqrt{\min(\text{rows}, \text{columns})}$ (Muon+, arXiv 2602.21545).
+        coefficients: $(a, b, c)$. With `(2, -1.5, 0.5)` the steps converge, slowly.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -158,13 +169,16 @@ class NewtonSchulz(AbstractIteration):
     _: KW_ONLY
     dtype: Any = _dtype_field()
     gram: bool | None = eqx.field(default=None, static=True)
+    equilibrate: bool = eqx.field(default=False, static=True)
+    renormalize: bool = eqx.field(default=False, static=True)
+    coefficients: tuple[float, float, float] = eqx.field(default=_JORDAN, static=True)
 
     def _quintics(self) -> _Quintics:
-        return [_JORDAN] * self.steps
+        return [self.coefficients] * self.steps
 
 
 class PolarExpress(AbstractIteration):
-    """`NewtonSchulz`, with the same arguments, but the best quintic for each step.
+    """`NewtonSchulz`, but with the best quintic for each step as its coefficients.
 
     Five steps take normalised singular values above 0.001 to between 0.84 and 1.13,
     and more steps converge to 1.
@@ -176,6 +190,8 @@ class PolarExpress(AbstractIteration):
         steps: The number of iterations.
         dtype: The type that they run in, as for `NewtonSchulz`.
         gram: Whether to iterate on the small side, as for `NewtonSchulz`.
+        equilibrate: Whether to give all rows one norm first.
+        renormalize: Whether to scale the result to the norm that an exact one has.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -188,6 +204,8 @@ class PolarExpress(AbstractIteration):
     _: KW_ONLY
     dtype: Any = _dtype_field()
     gram: bool | None = eqx.field(default=None, static=True)
+    equilibrate: bool = eqx.field(default=False, static=True)
+    renormalize: bool = eqx.field(default=False, static=True)
 
     def _quintics(self) -> _Quintics:
         last = len(_POLAR_EXPRESS) - 1

@@ -2,7 +2,6 @@ from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from ...extend import (
@@ -15,36 +14,23 @@ from ...extend import (
     debias,
     divide,
     ema,
-    refreshed,
     sqrt,
 )
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
-    Sides,
     accumulated,
+    init_sides,
+    renewed,
     rotated,
     unrotated,
 )
-from ._linalg import unit_peak
 
 
 class SOAPState(AbstractEigenState):
     """`mu` is in the weight's coordinates, and the mean square `nu` in the bases'."""
 
     nu: Summary
-
-
-def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
-    """Better bases, sorted by eigenvalue, and `nu` in their order."""
-    new = list(bases)
-    for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
-        if factor is not None and basis is not None:
-            image = unit_peak(factor) @ lax.stop_gradient(basis)
-            order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
-            new[axis] = jnp.linalg.qr(image[:, order]).Q
-            nu = jnp.take(nu, order, axis)
-    return tuple(new), nu
 
 
 class SOAP(AbstractEigenRule[SOAPState]):
@@ -91,7 +77,8 @@ class SOAP(AbstractEigenRule[SOAPState]):
     scales_like: ClassVar[str | None] = "adam"
 
     def init_matrix(self, zeros: Array) -> SOAPState:
-        return SOAPState(zeros, *self._init_sides(zeros), zeros.real)
+        sides = init_sides(zeros, self.max_precond_dim)
+        return SOAPState(zeros, *sides, zeros.real)
 
     def direction(
         self, inputs: tuple[Array, ...], state: SOAPState, matrix: Matrix
@@ -103,8 +90,5 @@ class SOAP(AbstractEigenRule[SOAPState]):
 
         decay = self.b2 if self.shampoo_beta is None else self.shampoo_beta
         factors = accumulated(state.factors, inputs[0], inputs[0], decay)
-        old = self._started(factors, state.bases, matrix), nu
-        bases, nu = refreshed(
-            self._is_due(matrix), lambda: _power_step(factors, *old), old
-        )
+        bases, nu = renewed(factors, state.bases, nu, matrix, self.precondition_every)
         return unrotated(adam, *state.bases), SOAPState(None, factors, bases, nu)
