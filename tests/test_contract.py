@@ -13,7 +13,7 @@ POINTS = range(1, 14)
 # One of each base meets every point, and the others a sample, unless with `--whole`.
 BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
 OTHERS = [(name, i) for name in OPTIMIZERS if name not in BASES for i in POINTS]
-REFUSED = {("Flatten", 2): ["a gradient of None"]}
+REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ MATHS = [
     f"_core.{x}"
     for x in ["arrays", "fields", "norm", "numerics", "random", "scalars", "trees"]
 ]
-# Four choose leaves or their places, and MultiSteps codes its own accumulator.
-EXCEPTIONS = "flatten", "freeze", "masked", "shard_state", "multi_steps"
+# Five choose leaves or their places, and MultiSteps codes its own accumulator.
+EXCEPTIONS = "flatten", "freeze", "masked", "offload", "shard_state", "multi_steps"
 
 USER = """
 import equinox as eqx

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .._core.arrays import cast_like, placed, widen
 from .._core.call import Want, no_direction
 from .._core.exact import read_exactly, write_exactly
+from .._core.memory import fetched, returned
 from .._core.node import Part
 from .._core.norm import all_finite
 from .._core.objective import Objective
@@ -229,7 +230,7 @@ class WrapperContext(Context):
         finite = all_finite(grads)
         outcome = self._unless_skipped(finite | anyway, take)
         if evaluations:  # a gradient that was not finite has left a NaN behind
-            arrays = jax.tree.leaves((outcome._results, outcome.inner_state))
+            arrays = jax.tree.leaves((outcome._results, fetched(outcome.inner_state)))
             spoilt = [jnp.isnan(x).any() for x in arrays if eqx.is_inexact_array(x)]
             finite &= ~jnp.array(spoilt, bool).any()
             return self._unless_skipped(finite | anyway, lambda: outcome), finite
@@ -262,13 +263,13 @@ class WrapperContext(Context):
                 return x
             return jnp.where(flags[path], x, self._idle(weights[path], x.dtype))
 
-        news = jax.tree.leaves(outcome.inner_state)
+        news = jax.tree.leaves(fetched(outcome.inner_state))
         arrays = (
             jnp.where(flags[old.leaf], new, old.value) if old.leaf in flags else new
-            for old, new in zip(slots(state, self._params), news, strict=True)
+            for old, new in zip(slots(fetched(state), self._params), news, strict=True)
         )
         results = jax.tree.map_with_path(result, outcome._finished())
-        state = jax.tree.structure(state).unflatten(arrays)
+        state = returned(jax.tree.structure(state).unflatten(arrays), state)
         return Outcome(state, results, self._call.want, self)
 
 

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike
 
 from .._typing import PyTree
+from .memory import is_on_host
 
 
 def working_dtype(x: Any) -> jnp.dtype:
@@ -58,7 +59,7 @@ def place_with(x: Array, weight: Array) -> Array:
     Under `jit` a constant has no reason to be sharded, so it gets a dependence on the
     weight that does not change its value.
     """
-    if jnp.shape(x) != weight.shape or x is weight:
+    if jnp.shape(x) != weight.shape or x is weight or is_on_host(x):
         return x
     if isinstance(weight, jax.core.Tracer):
         return _tie(x, weight)

@@ -6,6 +6,7 @@ guard, whose condition nearly always holds, does its work always and selects the
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._typing import PyTree
+from .memory import fetched, is_on_host, returned
 
 
 @custom_vmap
@@ -35,8 +37,27 @@ def _(size: int, is_batched: Any, pred: Array) -> tuple[Array, bool]:
     return anywhere(pred.any()), False
 
 
-def is_on_host(x: Any) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
+@custom_vmap
+def _if_batched(pred: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`pred` under `vmap`, and otherwise a constant that XLA folds away."""
+    return jnp.ones_like(pred)
+
+
+@_if_batched.def_vmap
+def _(size: int, is_batched: Any, pred: Array) -> tuple[Array, bool]:
+    return pred, True
+
+
+def _cond_on_host(
+    pred: Array, if_true: Callable[[], PyTree], if_false: Callable[[], PyTree]
+) -> PyTree:
+    """Under `vmap`, `lax.cond` would select among arrays that it has not fetched."""
+
+    def taken() -> PyTree:
+        new, select = if_true(), functools.partial(lax.select, _if_batched(pred))
+        return returned(jax.tree.map(select, fetched(new), fetched(if_false())), new)
+
+    return lax.cond(anywhere(pred), taken, if_false)
 
 
 class Gate:
@@ -92,7 +113,9 @@ class Gate:
             return old
 
         def branch() -> PyTree:
-            return lax.cond(is_taken, first, second)
+            is_offloaded = any(map(is_on_host, jax.tree.leaves(shapes)))
+            cond = _cond_on_host if is_offloaded else lax.cond
+            return cond(is_taken, first, second)
 
         def select() -> PyTree:
             # Where the result is dropped its derivative may be NaN. XLA folds these.

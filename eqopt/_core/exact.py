@@ -13,6 +13,7 @@ import jax
 
 from .._typing import OptState, Params, PyTree
 from .arrays import cast_like, is_narrow, widen
+from .memory import fetched, returned
 from .node import Part
 from .optimizer import AbstractAround
 from .trees import each, leaves, only, swapped
@@ -55,7 +56,7 @@ def _rounders(
 def read_exactly(weights: Params, part: Part, model: PyTree) -> Params:
     """What the stored `weights`, which may have holes, stand for."""
     found = (
-        rounder._read(only(weights, paths), state)
+        rounder._read(only(weights, paths), fetched(state))
         for rounder, state, paths in _rounders(part, model, weights)
     )
     return eqx.combine(*found, jax.tree.map(widen, weights))
@@ -66,7 +67,7 @@ def write_exactly(values: Params, part: Part, model: PyTree) -> tuple[Params, Op
     stored, whole = each(cast_like, values, part.params), part.state
     for rounder, state, paths in _rounders(part, model, values):
         wide = jax.tree.map(widen, only(values, paths))
-        weights, new = rounder._write(wide, part.params, state)
+        weights, new = rounder._write(wide, part.params, fetched(state))
         stored = eqx.combine(each(cast_like, weights, part.params), stored)
-        whole = swapped(whole, state, new)
+        whole = swapped(whole, state, returned(new, state))
     return stored, whole

@@ -4,12 +4,13 @@ import jax
 import numpy as np
 
 from .._core.layers import Reading
+from .._core.memory import fetched
 from .._core.norm import all_finite
 from .._core.trees import leaves, quoted, trainable
 from .._typing import PyTree
 from ._processes import to_host
 
-_all_finite = jax.jit(all_finite)
+_all_finite = jax.jit(lambda tree: all_finite(fetched(tree)))
 
 
 def first_not_finite(tree: PyTree, model: PyTree, start: PyTree = None) -> str | None:

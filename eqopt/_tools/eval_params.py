@@ -9,6 +9,7 @@ from .._core.arrays import cast_like, widen
 from .._core.bridge import OptaxLike, as_optimizer
 from .._core.checks import check_state
 from .._core.masks import overlaid
+from .._core.memory import fetched
 from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, trainable
@@ -51,7 +52,7 @@ def _evaluated(part: Part, model: PyTree) -> dict[KeyPath, Array]:
 def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
     check_state(state, eqx.filter_eval_shape(optimizer.init, model))
     params = trainable(model)
-    found = _evaluated(Part(optimizer, state, params), model)
+    found = _evaluated(Part(optimizer, fetched(state), params), model)
     return jax.tree.map_with_path(
         lambda p, w: jnp.copy(cast_like(found[p], w)) if p in found else None, params
     )

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from .._core.bridge import OptimizerLike, as_optimizer
+from .._core.memory import copied
 from .._core.trees import is_none
 from .._typing import PyTree, checked
 from ._feed import Feed
@@ -26,7 +26,7 @@ Model = TypeVar("Model")
 
 
 def _copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.copy(x) if eqx.is_array(x) else x, tree)
+    return jax.tree.map(lambda x: copied(x) if eqx.is_array(x) else x, tree)
 
 
 def _begin(

@@ -12,6 +12,7 @@ from .._core.checks import check_state
 from .._core.layers import Reading
 from .._core.layout import Layout, lined_up, natural_layouts
 from .._core.masks import overlay, picked
+from .._core.memory import fetched, returned
 from .._core.node import Part
 from .._core.optimizer import AbstractOptimizer
 from .._core.slots import Slot, slots
@@ -106,14 +107,17 @@ def reset(
                 "with a Flatten for each group, or leave Flatten out."
             )
 
-    news = dict(jax.tree.leaves_with_path(fresh, is_quantized))
+    news = dict(jax.tree.leaves_with_path(fetched(fresh), is_quantized))
     arrays, renewed = [], defaultdict(set)
     for slot in slots(state, params, is_quantized):
         if slot.leaf is None or slot.leaf not in picks:
             arrays.append(slot.value)
             continue
         about = picks[slot.leaf], weights[slot.leaf], layouts.get(slot.leaf)
-        arrays.append(_renewed(slot, news[slot.path], *about))
+        new = _renewed(
+            slot._replace(value=fetched(slot.value)), news[slot.path], *about
+        )
+        arrays.append(returned(new, slot.value))
         renewed[slot.owner].add(slot.leaf)
     spelt = Counter(map(dotted, weights))
 

@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from .._core.bridge import OptaxLike, as_optimizer
+from .._core.memory import fetched
 from .._core.node import within
 from .._core.optimizer import AbstractOptimizer
 from .._core.slots import states_in
@@ -36,7 +37,17 @@ from ._expect import (
     values,
 )
 from ._laws import any_layout, nothing_lost, one_batch, true_model
-from ._problem import Loss, advance, batch, cast, error, inputs, randomized, train
+from ._problem import (
+    Loss,
+    advance,
+    batch,
+    cast,
+    error,
+    holding,
+    inputs,
+    randomized,
+    train,
+)
 
 Optimizer = AbstractOptimizer[Any]
 STEPS = range(4)
@@ -152,8 +163,7 @@ def _dtypes(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
             _step_is_update(opt, cast(model, dtype), grad_dtype)
     learns = error(train(opt, model, LATER)[0]) < error(model)
     for dtype in jnp.bfloat16, jnp.complex64, jnp.float64:
-        wide = jax.enable_x64() if dtype is jnp.float64 else contextlib.nullcontext()
-        with wide, refusals.allowing(dtype.dtype.name):
+        with holding(dtype), refusals.allowing(dtype.dtype.name):
             start = cast(model, dtype)
             new, state = train(opt, start, LATER)
             expect_finite((new, state), f"the result in {dtype.dtype}")
@@ -275,7 +285,7 @@ def _sharding(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
                 new, state = advance(opt, new, state, loss)
             jax.tree.map(expect_placed, trainable(new), trainable(start))
             for each in *states, state:
-                tree_map_params(opt, expect_placed, each, trainable(start))
+                tree_map_params(opt, expect_placed, fetched(each), trainable(start))
         expect_close(new, expected, f"on {kind.name} axes, the run differs")
 
 

@@ -1,10 +1,12 @@
 """A small noisy problem that any tree of weights can be trained on."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -13,6 +15,12 @@ from .._core.arrays import widen
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import trainable
 from .._typing import PyTree
+
+
+def holding(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX can make arrays of `dtype`."""
+    home: Any = jax if jax.__version_info__ >= (0, 8) else jax.experimental
+    return home.enable_x64() if dtype is jnp.float64 else contextlib.nullcontext()
 
 
 def noise(tree: PyTree, seed: int, size: float = 1.0) -> PyTree:

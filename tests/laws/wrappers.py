@@ -69,6 +69,7 @@ WRAPPERS = {
     "Freeze": (given(eqopt.Freeze, eqopt.select.path("b")), meanings.Freeze),
     "Hyperball": (eqopt.Hyperball, meanings.Hyperball),
     "Kahan": (eqopt.Kahan, meanings.Same),
+    "Offload": (eqopt.Offload, meanings.Same),
     "Lookahead": (given(eqopt.Lookahead, 4, 0.5), meanings.Lookahead),
     "LossScale": (given(eqopt.LossScale, 4.0, 3), meanings.Guard),
     "Masked": (given(eqopt.Masked, True), meanings.Same),
@@ -88,5 +89,5 @@ WRAPPERS = {
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
 REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
 NEEDING_STEPS = REVISING | {"EMANesterov", "ScheduleFree"}
-PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Stacked"}
+PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Offload", "Stacked"}
 GIVING_STEPS = REVISING | PASSING_STEPS
