@@ -60,6 +60,7 @@ from ._core.state import (
     Shared,
     Summary,
     increment,
+    precise_if,
     state_of,
     zero_count,
 )
@@ -126,6 +127,7 @@ __all__ = [
     "lined_up",
     "mask_field",
     "norm",
+    "precise_if",
     "real_zeros_like",
     "refreshed",
     "sqrt",

@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray, TypeCheckError
 
 from .._typing import KeyPath, OptState, PyTree, Updates
 from .slots import slots
-from .state import AbstractCountedState, AbstractState
+from .state import AbstractCountedState, AbstractEncoded, AbstractState
 from .trees import ancestor, leaves, nodes, quoted, trainable, without
 
 _STEP = "`step` takes (grads, params, state), the order in which it returns them"
@@ -80,6 +80,8 @@ def _outline(state: PyTree) -> dict[KeyPath, str]:
             continue
         if isinstance(node, AbstractCountedState) and node.start:
             added.add((*path, GetAttrKey("start")))
+        if isinstance(node, AbstractEncoded):
+            added.add((*path, GetAttrKey("scales")))
         is_named_tuple = isinstance(node, tuple) and type(node) is not tuple
         if isinstance(node, AbstractState) or is_named_tuple:
             outline[path] = type(node).__name__

@@ -45,6 +45,7 @@ class Declaration:
     """What one field of a state is.
 
     Attributes:
+        is_compressible: Whether it is safe to compress, or a function of the state.
         optimizer: For an inner state, the field of the stage that holds its optimizer.
         group: The name under which the tools show that optimizer.
         upgrade: For a field that format version 1 lacks, its value given the others,
@@ -52,7 +53,7 @@ class Declaration:
     """
 
     role: Role = Role.LIKE_WEIGHTS
-    is_compressible: bool = False
+    is_compressible: bool | Callable[[Any], bool] = False
     optimizer: str = "inner"
     group: str | None = None
     upgrade: Callable[[Any], Any] | None = None
@@ -90,6 +91,15 @@ Remainder: TypeAlias = Annotated[PyTree, Declaration(upgrade=lambda state: None)
 """What a careful write keeps. Format version 1 lacks it inside an Optax chain."""
 
 
+def precise_if(condition: Callable[[Any], bool]) -> Any:
+    """`Annotated[PyTree, precise_if(condition)]` is `Precise` in only some states.
+
+    Args:
+        condition: Takes a fresh state, and may read only its structure.
+    """
+    return Declaration(is_compressible=lambda state: not condition(state))
+
+
 def state_of(optimizer: str, group: str | None = None) -> Any:
     """Mark a helper's state for the tools: `Annotated[OptState, state_of("helper")]`.
 
@@ -102,6 +112,12 @@ def state_of(optimizer: str, group: str | None = None) -> Any:
 
 class AbstractState(eqx.Module):
     """The base of eqopt's states."""
+
+
+class AbstractEncoded(eqx.Module):
+    """An array in a state that says how it is encoded, so any `scales` are right."""
+
+    scales: eqx.AbstractVar[Array]
 
 
 State = TypeVar("State", bound=AbstractState)

@@ -12,6 +12,7 @@ from ..extend import (
     Leaf,
     Mask,
     NonNegative,
+    Precise,
     abs2,
     debias,
     ema,
@@ -24,7 +25,7 @@ class ACPropState(AbstractCountedState):
     """The average gradient, `mu`, and the average squared deviation from it, `nu`."""
 
     mu: PyTree
-    nu: PyTree
+    nu: Precise  # it tells a first gradient by its exact value
 
 
 class ACProp(AbstractRule[ACPropState]):

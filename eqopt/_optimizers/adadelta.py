@@ -14,6 +14,7 @@ from ..extend import (
     Leaf,
     Mask,
     NonNegative,
+    Precise,
     Step,
     abs2,
     ema,
@@ -27,7 +28,7 @@ class AdadeltaState(AbstractCountedState):
     """The average squares of the gradient, `e_g`, and of the direction, `e_x`."""
 
     e_g: PyTree
-    e_x: PyTree
+    e_x: Precise  # it feeds on itself, so its errors would compound
 
 
 class AbstractAdadelta(AbstractLeafwise[AdadeltaState]):

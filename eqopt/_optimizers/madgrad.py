@@ -4,7 +4,6 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
     AbstractRule,
@@ -23,8 +22,8 @@ from ._formulas import as_step, capped_sum, coupled, divide_with_eps
 class MADGRADState(AbstractCountedState):
     """Weighted sums of squared gradients and of gradients, and the first weights."""
 
-    grad_sum_sq: PyTree
-    s: PyTree
+    grad_sum_sq: Precise  # these two give the weight itself, not a change to it
+    s: Precise
     x0: Precise
 
 

@@ -1,7 +1,8 @@
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -15,14 +16,21 @@ from ..extend import (
     Leaf,
     Mask,
     NonNegative,
+    Precise,
     Step,
     abs2,
     debias,
     ema,
     mask_field,
+    precise_if,
 )
 from ._formulas import as_step, divide_by_root, rsqrt
 from .sgd import TraceState, traced
+
+
+def _is_centered(state: "RMSPropState") -> bool:
+    """A variance is a small difference of two averages, which rounding would swamp."""
+    return bool(jax.tree.leaves(state.mu))
 
 
 class RMSPropState(AbstractCountedState):
@@ -32,8 +40,8 @@ class RMSPropState(AbstractCountedState):
     momentum of the updates, `trace`, none unless there is one.
     """
 
-    mu: PyTree
-    nu: PyTree
+    mu: Precise
+    nu: Annotated[PyTree, precise_if(_is_centered)]
     trace: PyTree
 
 

@@ -28,6 +28,7 @@ _Bits: TypeAlias = UInt16[Array, "..."]
 
 # Bits of bfloat16. Under a scale of 2**-110, a code of 1 would be flushed to zero.
 _SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
+_MAGNITUDE = np.uint32(2**31 - 1)  # of a float32
 
 
 def is_quantized(x: Any) -> bool:
@@ -43,9 +44,7 @@ def compress(x: Array, dtype: str, group_size: int) -> Stored:
     x = x.astype(jnp.float32)
     if dtype == "bfloat16":
         return x.astype(jnp.bfloat16)
-    whole = [axis for axis, size in enumerate(x.shape) if size % group_size == 0]
-    axis = whole[-1] if whole else int(np.argmax(x.shape))
-    return _quantize(x, np.uint32(0), axis, group_size)
+    return _quantize(x, x, np.uint32(0), _axis(x.shape), group_size)
 
 
 def load(stored: Stored, dtype: Any) -> Array:
@@ -55,14 +54,32 @@ def load(stored: Stored, dtype: Any) -> Array:
     return stored.astype(dtype) if is_compressed(stored) else stored
 
 
-def store(x: Array, old: Stored, salt: UInt32[Array, ""]) -> Stored:
-    """`x` in the form of `old`, rounded without bias."""
+def store(
+    x: Array, old: Stored, salt: UInt32[Array, ""], twin: Array | None = None
+) -> Stored:
+    """`x` in the form of `old`, rounded without bias.
+
+    An accelerator takes the scales from `twin`, which is `x` computed a second time.
+    """
     if isinstance(old, Quantized):
-        new = _quantize(x.astype(jnp.float32), salt, old.axis, old.group_size)
+        x, twin = (y.astype(jnp.float32) for y in (x, x if twin is None else twin))
+        new = _quantize(x, twin, salt, old.axis, old.group_size)
         return jax.tree.map(placed, new, old)
     if is_compressed(old):
         x = round_randomly(x.astype(jnp.float32), old.dtype, salt)
     return cast_like(x, old)
+
+
+def _axis(shape: tuple[int, ...]) -> int:
+    """The axis along which groups run.
+
+    It is not the first, if there is another: a table's rows differ widely in size, and
+    the small ones would be lost under their neighbours' scale.
+    """
+    axes = [axis for axis, size in enumerate(shape) if size > 1] or [0]
+    inner = axes[1:] or axes
+    long = [axis for axis in inner if shape[axis] >= 8]  # not across a small kernel
+    return (long or inner)[-1]
 
 
 def grouped(x: Array, axis: int, size: int) -> Array:
@@ -77,23 +94,29 @@ def grouped(x: Array, axis: int, size: int) -> Array:
     return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
 
 
-def _scales(peaks: _Bits, signs: _Bits, axis: int, size: int) -> BFloat16[Array, "..."]:
-    """Each group's largest of `peaks`, negative if any of its `signs` is."""
-    peaks, signs = (grouped(x, axis, size) for x in (peaks, signs))
+def _scales(bits: Array, twin: Array, axis: int, size: int) -> BFloat16[Array, "..."]:
+    """Each group's largest magnitude, negative if any member is, from float32 bits."""
 
-    def scale(peak: _Bits, sign: _Bits) -> _Bits:
-        peak = jnp.maximum(peak, _LEAST)
-        return jnp.where(sign > _SIGN, peak | _SIGN, peak)
+    def ceiling(bits: Array) -> Array:
+        # Rounded up to bfloat16, as integers, whose maximum is fast and keeps a NaN.
+        return jnp.where(bits & _MAGNITUDE < _LARGEST << 16, bits + 0xFFFF, bits)
 
-    def join(a: _Bits, b: _Bits) -> _Bits:
-        return jnp.maximum(a | (b & _SIGN), b | (a & _SIGN))
+    def apart() -> _Bits:
+        peak, sign = (
+            grouped(top_half(x), axis, size).max(axis + 1)
+            for x in (ceiling(bits & _MAGNITUDE), bits)
+        )
+        return jnp.maximum(peak, _LEAST) | (sign & _SIGN)
+
+    def together() -> _Bits:
+        def join(a: _Bits, b: _Bits) -> _Bits:
+            return jnp.maximum(a | (b & _SIGN), b | (a & _SIGN))
+
+        members = grouped(top_half(ceiling(twin)), axis, size)
+        return lax.reduce(members, np.uint16(_LEAST), join, [axis + 1])
 
     # A CPU is fast only at a plain maximum. Elsewhere one reduction writes less.
-    bits = lax.platform_dependent(
-        cpu=lambda: scale(peaks.max(axis + 1), signs.max(axis + 1)),
-        default=lambda: lax.reduce(scale(peaks, signs), np.uint16(0), join, [axis + 1]),
-    )
-    return as_bfloat16(bits)
+    return as_bfloat16(lax.platform_dependent(cpu=apart, default=together))
 
 
 def _for_members(fn: Callable[[Array], Array], stored: Quantized) -> Array:
@@ -131,17 +154,15 @@ def _dequantize(stored: Quantized) -> Array:
     return jnp.abs(unit) * (level * jnp.abs(level))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(3, 4))
 @promoting
-def _quantize(x: Array, salt: UInt32[Array, ""], axis: int, size: int) -> Quantized:
+def _quantize(
+    x: Array, twin: Array, salt: UInt32[Array, ""], axis: int, size: int
+) -> Quantized:
     # All else reads `x` through this one cast. Given a second use, XLA stores `x` in
     # full instead of computing it again in each pass.
-    bits = as_bits(lax.stop_gradient(x))
-    magnitude = bits & np.uint32(2**31 - 1)
-    # Rounded up to bfloat16, as integers, whose maximum is fast and keeps a NaN.
-    ceiling = jnp.where(magnitude < _LARGEST << 16, magnitude + 0xFFFF, magnitude)
-    scales = _scales(top_half(ceiling), top_half(bits), axis, size)
-
+    bits, twin = (as_bits(lax.stop_gradient(y)) for y in (x, twin))
+    magnitude, scales = bits & _MAGNITUDE, _scales(bits, twin, axis, size)
     blank = Quantized(jnp.zeros_like(x, jnp.int8), scales, axis, size)
     per_unit = _for_members(lambda scale: _top(scale) ** 2 / scale, blank)
     square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), _top(per_unit) ** 2)

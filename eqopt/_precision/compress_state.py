@@ -1,31 +1,41 @@
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
-import optax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
+from .._bases.leaf import AbstractLeafwise
 from .._core.arrays import working_dtype
 from .._core.bridge import as_optimizer
 from .._core.call import Call
 from .._core.fields import Size
+from .._core.memory import fetched, is_on_host, offloaded
 from .._core.node import Part
 from .._core.optimizer import AbstractAround, AbstractOptimizer, AbstractStage
-from .._core.slots import Slot, slots
+from .._core.slots import Slot, slots, states_in
 from .._core.state import AbstractState, Random, Role, fields_of, increment, zero_count
-from .._core.trees import dotted, leaves, nodes
+from .._core.trees import dotted, leaves
 from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
 from .rounding import fold, salt_words
 
-# States that start at zero but then hold the weights, to subtract or to restore them.
-_EXACT = optax.ScaleByLBFGSState | optax.contrib.SAMState
+# Optax's states that are not safe to compress, which cannot say so themselves. Two come
+# to hold the weights, and the others are as their twins here.
+_EXACT = {
+    "MadgradState",
+    "SAMState",
+    "ScaleByAdaDeltaState",
+    "ScaleByLBFGSState",
+    "ScaleByRStdDevState",
+    "ScaleByRStdDevWithCountState",
+}
 
 
 class CompressedState(AbstractState):
@@ -45,7 +55,8 @@ class CompressState(AbstractAround[CompressedState]):
 
     Each stage reads its state as float32, steps with the unrounded values, and rounds
     what it stores at random, so that a slowly decaying average still decays. Counts,
-    factors, preconditioners, copies of the weights and complex arrays stay as they are.
+    factors, preconditioners, copies of the weights, complex arrays and fields that are
+    declared `Precise` stay as they are.
 
     In int8, a group of values shares a scale $s$, and $x \approx s\,c\,|c|$. The code
     $c$ runs from -127 to 127, or in a group without negative values from 0 to 255; a
@@ -85,6 +96,11 @@ class CompressState(AbstractAround[CompressedState]):
             return x
         return compress(x, self.dtype, self.group_size)
 
+    def _compress_in_place(self, x: Any) -> Stored:
+        """In the memory that `x` is in."""
+        stored = self._compress(fetched(x))
+        return offloaded(stored) if is_on_host(x) else stored
+
     def _compress_accumulators(self, state: OptState) -> OptState:
         """Those of the wrappers, which read and write a compressed one themselves."""
 
@@ -94,7 +110,7 @@ class CompressState(AbstractAround[CompressedState]):
             inner = fields_of(node, Role.INNER).items()
             new = {name: self._compress_accumulators(x) for name, x in inner}
             for name, tree in fields_of(node, Role.ACCUMULATOR).items():
-                new[name] = jax.tree.map(self._compress, tree)
+                new[name] = jax.tree.map(self._compress_in_place, tree)
             return dataclasses.replace(node, **new)
 
         return jax.tree.map(
@@ -149,12 +165,17 @@ class _Coded(AbstractAround[Any]):
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> OptState:
         state, weights = self.inner._init(params, model, key), leaves(params)
-        if any(isinstance(node, _EXACT) for node in nodes(state).values()):
+        owners = states_in(state)
+        if any(
+            isinstance(x, tuple) and type(x).__name__ in _EXACT for x in owners.values()
+        ):
             return state
 
         def shrink(slot: Slot, is_copy: bool) -> Stored:
-            x = slot.value
-            if is_copy or slot.leaf is None or not slot.declared.is_compressible:
+            x, is_safe = slot.value, slot.declared.is_compressible
+            if callable(is_safe):
+                is_safe = is_safe(owners[slot.owner or ()])
+            if is_copy or slot.leaf is None or not is_safe:
                 return x
             return self.compress(x) if jnp.shape(x) == weights[slot.leaf].shape else x
 
@@ -169,17 +190,15 @@ class _Coded(AbstractAround[Any]):
 
         def is_coded(slot: Slot) -> bool:
             is_allowed = slot.leaf is not None and slot.declared.is_compressible
-            return is_allowed and is_compressed(slot.value)
+            return bool(is_allowed) and is_compressed(slot.value)
 
         def read(slot: Slot) -> Array:
             if slot.leaf is None or not is_coded(slot):
                 return slot.value
             dtype = working_dtype(weights[slot.leaf])
-            return load(
-                slot.value, jnp.finfo(dtype).dtype
-            )  # only real arrays are coded
+            return load(slot.value, jnp.finfo(dtype).dtype)  # coded arrays are real
 
-        def write(slot: Slot, x: Array) -> Stored:
+        def write(slot: Slot, x: Array, twin: Array) -> Stored:
             if slot.leaf is None or not is_coded(slot):
                 return x
             tree = trees.setdefault(
@@ -188,16 +207,37 @@ class _Coded(AbstractAround[Any]):
             if slot.leaf not in given:
                 return slot.value
             assert self.salt is not None
-            return store(x, slot.value, fold(self.salt, f"{tree}.{dotted(slot.leaf)}"))
+            salt = fold(self.salt, f"{tree}.{dotted(slot.leaf)}")
+            return store(x, slot.value, salt, twin)
+
+        def run(olds: Iterable[Slot]) -> tuple[PyTree, list[Array]]:
+            wide = structure.unflatten(map(read, olds))
+            results, new = self.inner._apply(grads, wide, params, call)
+            return results, jax.tree.leaves(new)
 
         olds = slots(state, params, is_quantized)
         structure = jax.tree.structure(state, is_quantized)
-        wide = structure.unflatten(map(read, olds))
-        results, new = self.inner._apply(grads, wide, params, call)
-        return results, structure.unflatten(map(write, olds, jax.tree.leaves(new)))
+        results, news = run(olds)
+        twins = news
+        if isinstance(self.inner, AbstractLeafwise) and any(
+            is_quantized(slot.value) for slot in olds
+        ):
+            # Codes need a pass for their scales first. XLA would have it write the new
+            # state in float32, where computing that twice moves half as many bytes.
+            again = jax.make_jaxpr(lambda: run(map(_disguised, olds))[1])()
+            if not again.effects:
+                twins = jax.core.eval_jaxpr(again.jaxpr, again.consts)
+        return results, structure.unflatten(map(write, olds, news, twins))
 
     def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
         return [Part(self.inner, state, params)]
+
+
+def _disguised(slot: Slot) -> Slot:
+    """The same, but XLA does not know that, and so shares no work on it."""
+    if not is_quantized(slot.value):
+        return slot
+    return slot._replace(value=jax.lax.optimization_barrier(slot.value))
 
 
 def _depends(init: Callable[[PyTree], PyTree], params: Params) -> PyTree:

@@ -3,8 +3,10 @@
 import equinox as eqx
 from jaxtyping import Array, BFloat16, Int8
 
+from .._core.state import AbstractEncoded
 
-class Quantized(eqx.Module):
+
+class Quantized(AbstractEncoded):
     """An array kept as `abs(scale) * code * abs(code)`, with a scale for each group.
 
     Attributes:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.slots import states_in
-from .._core.state import AbstractState, declarations
+from .._core.state import AbstractEncoded, AbstractState, declarations
 from .._typing import KeyPath, PyTree
 
 
@@ -31,12 +31,12 @@ def upgrading(
     """`read(like)`, with the fields that the file lacks made from those that it has."""
     missing = {p: fn for p, fn in _added_fields(like).items() if not is_saved(p)}
 
-    def is_missing(path: KeyPath, _: Any = None) -> bool:
-        return path in missing
+    def is_whole(path: KeyPath, x: Any) -> bool:
+        return path in missing or isinstance(x, AbstractEncoded)
 
     def over(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
         return jax.tree.map_with_path(
-            fn, *trees, is_leaf=is_missing, is_leaf_takes_path=True
+            fn, *trees, is_leaf=is_whole, is_leaf_takes_path=True
         )
 
     old = read(over(lambda path, x: None if path in missing else x, like))

@@ -22,9 +22,13 @@ from jax.sharding import AbstractMesh, NamedSharding
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from .._core.memory import returned
 from .._core.state import AbstractCountedState, AbstractState
 from .._core.trees import is_none
+from .._precision import codec
+from .._precision.codec import is_quantized
 from .._typing import PyTree, checked
+from ._compressed import as_saved
 from ._reread import Rereading
 from ._starts import with_starts
 from ._upgrade import upgrading
@@ -94,6 +98,11 @@ def _header(tree: PyTree) -> dict[str, dict[str, Any]]:
     return {
         "classes": {name: type(node).__name__ for name, node in records.items()},
         "arrays": {name: _form(x) for name, x in _arrays(tree).items()},
+        "groups": {
+            name: [node.axis, node.group_size]
+            for name, node in records.items()
+            if is_quantized(node)
+        },
         "starts": {
             name: list(node.start)
             for name, node in records.items()
@@ -168,7 +177,7 @@ def _place(x: Any, like: Any) -> Any:
                 "`load` under `jax.set_mesh`."
             )
         sharding = None if mesh.empty else sharding.spec
-    return jax.device_put(x, sharding)
+    return returned(jax.device_put(x, sharding), like)
 
 
 def _sync(path: Path) -> None:
@@ -275,9 +284,8 @@ def _read_header(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, An
             f"{path} has format version {version}, but this eqopt reads up to "
             f"{_VERSIONS[-1]}. Upgrade eqopt."
         )
-    return {
-        name: json.loads(metadata[name]) for name in ("classes", "arrays", "starts")
-    }
+    names = ["classes", "arrays", "starts", *metadata.keys() & {"groups"}]
+    return {name: json.loads(metadata[name]) for name in names}
 
 
 def _is_under(name: str, prefix: str) -> bool:
@@ -316,7 +324,14 @@ def _part(
 def _read(
     path: Path, get: Callable[[str], np.ndarray], saved: dict[str, Any], like: PyTree
 ) -> PyTree:
-    wanted = _header(like)
+    def tensor(keys: jtu.KeyPath) -> np.ndarray | None:
+        return get(_name(keys)) if _name(keys) in saved["arrays"] else None
+
+    def groups(keys: jtu.KeyPath) -> list[int] | None:
+        return saved["groups"].get(_name(keys))
+
+    stored = as_saved(like, groups if "groups" in saved else None, tensor)
+    wanted = _header(stored)
     differences = _differences(saved["classes"], wanted["classes"])
     differences += _differences(saved["arrays"], wanted["arrays"])
     if differences:
@@ -331,7 +346,12 @@ def _read(
     def read(keys: jtu.KeyPath, x: Any) -> Any:
         return _decode(_name(keys), get(_name(keys)), x) if _is_stored(x) else x
 
-    return jax.tree.map_with_path(read, like)
+    def widened(old: Any, form: Any, x: Any) -> Any:
+        is_done = form is old or is_quantized(old)
+        return x if is_done else _place(codec.load(x, old.dtype), old)
+
+    found = jax.tree.map_with_path(read, stored)
+    return jax.tree.map(widened, like, stored, found, is_leaf=is_quantized)
 
 
 def _reread(

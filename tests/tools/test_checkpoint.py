@@ -118,6 +118,7 @@ def test_the_format_is_version_1(path):
         "eqopt_format": 1,
         "classes": {"d.'0'": "Fast"},
         "arrays": dict.fromkeys(expected, "int32[]"),
+        "groups": {},
         "starts": {},
     }
 

@@ -6,11 +6,16 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import TypeCheckError
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import eqopt
+from eqopt import extend
+from eqopt._core.optimizer import AbstractStage
 from eqopt._precision.codec import compress, is_compressed, is_quantized, load, store
 
-from ..helpers import assert_close, problem, run
+from ..catalog import OPTIMIZERS
+from ..helpers import assert_close, problem, run, sampled
 
 DTYPES = ["bfloat16", "int8"]
 SHAPES = {"w": (64, 64), "b": (64,)}
@@ -264,3 +269,97 @@ def test_mistakes():
     state = eqopt.CompressState(ADAM, "bfloat16").init(w)
     with pytest.raises(ValueError, match="does not belong"):
         eqopt.CompressState(ADAM, "int8").step(w, w, state)
+
+
+@pytest.mark.parametrize("shape", [(64, 50), (32, 64), (256, 4), (2, 64, 50)])
+def test_a_tables_small_rows_move_as_far_as_in_float32(shape):
+    sizes = np.where(np.arange(shape[-2]) % 8, 1.0, 1e-4)[:, None]
+    grads = sizes * np.random.default_rng(0).normal(1, 0.1, size=(30, *shape))
+    w, grads = jnp.zeros(shape), list(np.float32(grads))
+    moved, exact = (
+        np.asarray(run(opt, w, grads)[0])[..., ::8, :].mean()
+        for opt in (eqopt.CompressState(ADAM, "int8"), ADAM)
+    )
+    assert moved == pytest.approx(exact, rel=0.02)
+
+
+def saved_by_the_release(path, tree):
+    """It recorded no groups."""
+    eqopt.save(path, tree)
+    with safe_open(path, "np") as file:
+        metadata = {k: v for k, v in file.metadata().items() if k != "groups"}
+    save_file(load_file(path), path, metadata)
+
+
+@pytest.mark.parametrize("save", [eqopt.save, saved_by_the_release])
+@pytest.mark.parametrize("sizes", [(32, 48), (48, 32)])
+def test_a_file_keeps_its_group_size(save, sizes, tmp_path):
+    w, grads = problem(2, {"w": (30, 60)})
+    first, second = (eqopt.CompressState(ADAM, "int8", size) for size in sizes)
+    w, state = run(first, w, grads[:1])
+    save(tmp_path / "state", state)
+    loaded = eqopt.load(tmp_path / "state", second.init(w))
+    assert_close(run(second, w, grads, loaded), run(first, w, grads, state), 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_what_the_release_compressed_and_should_not_have_is_widened(dtype, tmp_path):
+    w, grads = problem(1, {"w": (64, 50)})
+    opt = eqopt.CompressState(eqopt.RMSProp(0.1, centered=True), dtype)
+    _, state = run(opt, w, grads)
+    assert compressed(state) == set()
+    nu = compress(state.inner_state.nu["w"], dtype, 40)
+    old = eqx.tree_at(lambda s: s.inner_state.nu["w"], state, nu)
+    saved_by_the_release(tmp_path / "state", old)
+    loaded = eqopt.load(tmp_path / "state", opt.init(w))
+    assert loaded.inner_state.nu["w"].dtype == jnp.float32
+    assert_close(loaded.inner_state.nu["w"], values(nu), 0)
+
+
+def hard_gradients():
+    """600 steps each: of one sign, sparse, and heavy-tailed. Sizes span 100x."""
+    rng, shape = np.random.default_rng(0), (600, 4, 32)
+    kinds = [
+        rng.normal(1, 0.1, shape),
+        rng.normal(size=shape) * (rng.random(shape) < 0.02),
+        rng.standard_t(1.5, shape),
+    ]
+    return np.float32(np.geomspace(0.01, 1, 32) * kinds)
+
+
+def compresses(opt):
+    opt = eqopt.CompressState(opt, "int8", min_size=1)
+    return bool(compressed(jax.eval_shape(opt.init, jnp.ones((4, 32)))))
+
+
+RULES = {
+    type(stage).__name__: stage
+    for opt in OPTIMIZERS.values()
+    for stage in extend.within(opt)
+    if isinstance(stage, AbstractStage) and not stage.evaluates_loss
+} | {
+    "centred": eqopt.RMSProp(1e-3, centered=True),
+    "uncentred": eqopt.RMSProp(1e-3),
+    "optax.rmsprop": eqopt.from_optax(optax.rmsprop(1e-3, centered=True)),
+    "optax.adadelta": eqopt.from_optax(optax.adadelta(1.0)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), sampled([(n, d) for n in RULES for d in DTYPES], 20)
+)
+def test_no_rule_takes_much_larger_steps(name, dtype):
+    w = jnp.float32(np.random.default_rng(1).normal(size=(4, 32)))
+
+    def largest(opt):
+        def body(state, grad):  # the weights stay put, since this loss has no floor
+            update, state = opt.update(grad, state, w, value=1.0)
+            return state, abs(update).max()
+
+        state = opt.init(w)
+        peak = jax.jit(lambda grads: jax.lax.scan(body, state, grads)[1].max())
+        return np.array([peak(grads) for grads in hard_gradients()])
+
+    opt = eqopt.CompressState(RULES[name], dtype, min_size=1)
+    if compresses(opt.inner):
+        assert (largest(opt) <= 4 * largest(opt.inner)).all()
