@@ -58,6 +58,7 @@ from ._optimizers.dadapt import DAdaptAdamW as DAdaptAdamW
 from ._optimizers.dog import DoG as DoG
 from ._optimizers.dog import DoWG as DoWG
 from ._optimizers.fromage import Fromage as Fromage
+from ._optimizers.gauss_newton import GaussNewton as GaussNewton
 from ._optimizers.lamb import LAMB as LAMB
 from ._optimizers.lars import LARS as LARS
 from ._optimizers.lbfgs import LBFGS as LBFGS
@@ -112,6 +113,7 @@ from ._optimizers.simplified_ademamix import SimplifiedAdEMAMix as SimplifiedAdE
 from ._optimizers.sm3 import SM3 as SM3
 from ._optimizers.sm3 import ScaleBySM3 as ScaleBySM3
 from ._optimizers.sophia import Sophia as Sophia
+from ._optimizers.ssbroyden import SSBroyden as SSBroyden
 from ._optimizers.stable_adamw import StableAdamW as StableAdamW
 from ._optimizers.yogi import ScaleByYogi as ScaleByYogi
 from ._optimizers.yogi import Yogi as Yogi
@@ -129,9 +131,11 @@ from ._tools.loss_scale import loss_scale as loss_scale
 from ._tools.make_step import make_step as make_step
 from ._tools.metrics import metrics as metrics
 from ._tools.migrate import migrate as migrate
+from ._tools.pointwise import pointwise as pointwise
 from ._tools.replace import replace as replace
 from ._tools.reset import reset as reset
 from ._tools.run import run as run
+from ._tools.sum_of_squares import SumOfSquares as SumOfSquares
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm
 from ._transforms.block import ScaleByParamBlockRms as ScaleByParamBlockRms

@@ -68,7 +68,7 @@ def test_imports_point_one_way():
 
 
 def test_algorithms_import_only_extend_and_shared_maths():
-    allowed = ("extend", "control", "select", "_typing", *ALGORITHMS, *MATHS)
+    allowed = ("extend", "control", "select", "tree", "_typing", *ALGORITHMS, *MATHS)
     private = {
         module
         for module, target in imports()

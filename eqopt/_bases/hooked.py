@@ -53,6 +53,10 @@ class AbstractHooked(AbstractSingleStream[State]):
         if is_plain and get_origin(hint) not in (ClassVar, eqx.AbstractVar):
             cls.mask = mask_field(default)  # pyright: ignore[reportAttributeAccessIssue]
 
+    def remark(self, weights: Params) -> str | None:
+        """What `describe` says of this stage beside each of its leaves."""
+        return None
+
     def _optional_field(self, name: str, default: Any = None) -> Any:
         return getattr(self, name, default)
 
@@ -159,4 +163,7 @@ class AbstractHooked(AbstractSingleStream[State]):
             ):
                 remark = "some decay" if path in picks else "no decay"
                 remarks.setdefault(path, []).append(remark)
+        if own := self.remark(params):
+            for path in leaves(params):
+                remarks.setdefault(path, []).append(own)
         return {path: ", ".join(parts) for path, parts in remarks.items()}

@@ -46,6 +46,8 @@ class Leaf:
         weight_decay: This leaf's decay after the mask, or `None` if it has none.
         layout: How it is read as matrices; `None` if it is empty or its view is `None`.
         masks: The names of those of the rule's mask fields that pick it.
+        rate_factor: What `Multiply` puts on the rate afterwards, or `None`. Only a rule
+            whose step is not in proportion to its rate needs it.
     """
 
     t: Float[Array, ""]
@@ -56,6 +58,7 @@ class Leaf:
     masks: frozenset[str] = frozenset()
     _context: Context = cast(Any, None)
     _layer: Any = 0
+    rate_factor: Any = None
 
     @property
     def param(self) -> Inexact[Array, "..."]:
@@ -130,9 +133,8 @@ class AbstractByLeaf(AbstractHooked[Counted], AbstractStage[Counted]):
             (is_usual, layout, masks), (index, decay, factor) = sort, rest
             grad = grad.astype(working_dtype(weight))
             t = t.astype(jnp.finfo(grad.dtype).dtype)
-            leaf = Leaf(
-                t, index, usual if is_usual else decay, param, layout, masks, context
-            )
+            decay = usual if is_usual else decay
+            leaf = Leaf(t, index, decay, param, layout, masks, context, 0, factor)
             result, new = hook(grad, old, leaf, weight, factor)
             return result, jax.tree.map(cast_like, new, old)
 
@@ -168,9 +170,9 @@ def _on_layers(
             jnp.broadcast_to(x, stack + x.shape[len(stack) :]), weight
         )
 
-    def one(
-        grad: Array, state: Counted, weight: Array, t: Any, decay: Any, index: Array
-    ) -> Any:
+    def one(grad: Array, state: Counted, weight: Array, *mapped: Any) -> Any:
+        t, decay, factor, index = mapped
+
         def param() -> Array:
             leaf._param()
             return widen(weight)
@@ -179,6 +181,7 @@ def _on_layers(
             leaf,
             t=leaf.t if t is None else t.reshape(()),
             weight_decay=leaf.weight_decay if decay is None else decay,
+            rate_factor=leaf.rate_factor if factor is None else factor,
             layout=layout,
             _param=param,
             _layer=index,
@@ -193,7 +196,7 @@ def _on_layers(
         return result, new
 
     index = placed_leading(jnp.arange(math.prod(stack)).reshape(stack), weight)
-    mapped = spread(leaf.t), spread(leaf.weight_decay), index
+    mapped = spread(leaf.t), spread(leaf.weight_decay), spread(leaf.rate_factor), index
     return by_layer(one, leaf.layout)(grad, state, weight, *mapped)
 
 

@@ -19,7 +19,7 @@ from .._core.objective import Objective
 from .._core.slots import slots
 from .._core.step import merge
 from .._core.trees import each, leaves
-from .._core.walk import unfrozen, walk
+from .._core.walk import kept_frozen, unfrozen, walk
 from .._typing import OptState, Params, PyTree, Updates
 from .context import Context, InitContext
 
@@ -76,6 +76,7 @@ class Outcome:
         """
         context, state = self._context, self.inner_state
         call, params = context._call, context._params
+        weights = kept_frozen(weights, params, walk(context._inner, context._model))
         if restart:
             start = eqx.combine(each(cast_like, weights, params), params)
             state = context.restarted(context._inner.optimizer, state, start)
@@ -140,10 +141,13 @@ class WrapperContext(Context):
             where: For some leaves, a scalar bool. Where that is false the leaf and its
                 state stay as they are, as if its gradient were `None`.
         """
-        if objective is None:
-            old, objective = leaves(self._grads), self.objective
-            if any(x is not old.get(path) for path, x in leaves(grads).items()):
-                objective = objective._withdrawn("changes the gradients")
+        old, own = leaves(self._grads), self.objective
+        if any(x is not old.get(path) for path, x in leaves(grads).items()):
+            if objective is None:
+                objective = own._withdrawn("changes the gradients")
+            elif objective._given is own._given:
+                objective = objective._without_residuals()
+        objective = objective or own
         call, state = self._call.about(objective), self._inner.state
         apply, params = self._inner.optimizer._apply, self._params
         if weights is None:

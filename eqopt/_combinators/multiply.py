@@ -67,11 +67,23 @@ class AbstractMultiplier(AbstractAround[Any]):
                     f"{type(self).__name__}: no stage of `inner` applies a learning "
                     f"rate to {quoted(path)}. Put it around the optimizer."
                 )
-            stage = stages[path].optimizer if path in stages else None
+            if path not in stages or (stage := stages[path].optimizer) is None:
+                continue
+            name, other = type(self).__name__, type(stage).__name__
             if path in decays and isinstance(stage, FromOptax):
                 raise ValueError(
-                    f"{type(self).__name__} cannot reach the decay of {quoted(path)} "
-                    "inside Optax. Use one of eqopt's optimizers."
+                    f"{name} cannot reach the decay of {quoted(path)} inside Optax. "
+                    "Use one of eqopt's optimizers."
+                )
+            if path in decays and stage.deviations(stages[path].state) is not None:
+                raise ValueError(
+                    f"{name} cannot change the decay of {quoted(path)}, which is the "
+                    f"prior of {other}. Give it a {other} of its own with `Route`."
+                )
+            if path in rates and stage.searches:
+                raise ValueError(
+                    f"{other} searches for its next weights, and {name}'s factor for "
+                    f"{quoted(path)} would move them. Leave it out, or use `Freeze`."
                 )
         return (
             WrapperState(inner.state, count=zero_count())
@@ -199,9 +211,10 @@ class Multiply(AbstractMultiplier):
 
     $$w \leftarrow w - a \eta (u + b \lambda w)$$
 
-    It works around any optimizer, and adds no pass over memory for factors that are
-    numbers or one to a layer. An array among them can be swept or differentiated. The
-    state is `inner`'s, with a count around it if a factor is a schedule.
+    It works around any optimizer without a search, and adds no pass over memory for
+    factors that are numbers or one to a layer. An array among them can be swept or
+    differentiated. The state is `inner`'s, with a count around it if a factor is a
+    schedule.
 
     Args:
         inner: An optimizer or an Optax transformation.

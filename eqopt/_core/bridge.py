@@ -31,7 +31,7 @@ OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
 
 # Extra arguments that the loops pass unasked, for which a stage may have no room.
-_OFFERED = {"aux", "flush", "microbatches", "weight"}
+_OFFERED = {"aux", "flush", "microbatches", "residual_fn", "weight"}
 
 
 def placeholder() -> PyTree:
@@ -108,7 +108,7 @@ class FromOptax(AbstractStage[Any]):
 
     flattenable: ClassVar[bool] = True  # as in Optax, that is the user's word
     descends: ClassVar[bool | None] = None
-    _reduces_examples: ClassVar[bool] = True  # as DP-SGD does
+    takes_stacked: ClassVar[bool | None] = None  # as DP-SGD does
 
     @property
     def _title(self) -> str:

@@ -133,7 +133,11 @@ class AbstractChecked(eqx.Module):
                 )
             is_number = isinstance(value, int | float | np.number)
             if bounds and is_number and value not in bounds:
-                raise ValueError(f"{what} must be {bounds.text}, but got {value}.")
+                is_ascent = name == "learning_rate" and value < 0
+                advice = " To climb, wrap it in `Maximize`." if is_ascent else ""
+                raise ValueError(
+                    f"{what} must be {bounds.text}, but got {value}.{advice}"
+                )
 
 
 def hyperparameters(module: eqx.Module) -> dict[str, Any]:

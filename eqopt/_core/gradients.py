@@ -70,11 +70,21 @@ def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree
     return jax.tree.map_with_path(find, params)
 
 
-def check_reduced(grads: Updates, params: Params, new: PyTree, old: PyTree) -> None:
+def check_single(grads: Updates, params: Params, advice: str | None) -> None:
+    """Refuse gradients with a leading axis, with `advice` if there is any."""
+    try:
+        aligned(grads, params)
+    except ValueError as error:
+        raise (error if advice is None else ValueError(advice)) from None
+
+
+def check_reduced(
+    grads: Updates, params: Params, new: PyTree, old: PyTree, advice: str | None
+) -> None:
     """Refuse per-example gradients whose axis is left in the results or the state."""
     shapes = {path: jnp.shape(x) for path, x in leaves(old).items()}
     if any(shapes.get(p, jnp.shape(x)) != jnp.shape(x) for p, x in leaves(new).items()):
-        aligned(grads, params)
+        check_single(grads, params, advice)
 
 
 def check_results(weights: Params, params: Params) -> None:

@@ -75,6 +75,8 @@ class AbstractNode(AbstractChecked, Generic[State]):
             not depend on the gradient's, or `"sgd"` if it is in proportion.
         exchanges: Whether it waits for other workers, which have gradients of their
             own. No guard may be outside it.
+        takes_stacked: Whether it makes one gradient of several, which come along a
+            leading axis: one for each loss, or each example. `None` if it may.
     """
 
     n_in: eqx.AbstractVar[int]
@@ -93,15 +95,18 @@ class AbstractNode(AbstractChecked, Generic[State]):
     guards: ClassVar[bool] = False
     scales_like: ClassVar[str | None] = None
     exchanges: ClassVar[bool] = False
+    takes_stacked: ClassVar[bool | None] = False
 
-    # Whether it may take a gradient for each example, along a leading axis.
-    _reduces_examples: ClassVar[bool] = False
     # Whether it only decides which stages a leaf meets, and so needs no mention.
     _is_plumbing: ClassVar[bool] = False
 
     def metrics(self, state: State) -> Mapping[str, ArrayLike]:
         """This stage's values for `eqopt.metrics`, which adds the rate and count."""
         return {}
+
+    def deviations(self, state: State) -> Params | None:
+        """Each weight's standard deviation for `sample_params`, if it keeps them."""
+        return None
 
     def loss_scale(self, state: State) -> Float[Array, ""] | None:
         """What this stage expects the loss to be multiplied by, if anything."""

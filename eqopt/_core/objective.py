@@ -21,7 +21,8 @@ from .scalars import scalar
 from .trees import each, leaves, only
 
 _LOSSES = ("value_fn", "obj_fn")
-_NAMES = ("value", "grad", "grad_fn", *_LOSSES)
+_OF_WEIGHTS = ("residual_fn", *_LOSSES)
+_NAMES = ("value", "grad", "grad_fn", *_OF_WEIGHTS)
 
 
 def _same(x: Any) -> Any:
@@ -36,6 +37,17 @@ def _between(
         return after(fn(before(weights), *args, **kwargs))
 
     return composed
+
+
+def _negated(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.negative, tree)
+
+
+def _refusing(message: str) -> Callable[..., NoReturn]:
+    def refuse(weights: Params, index: int = 0) -> NoReturn:
+        raise ValueError(message)
+
+    return refuse
 
 
 def _poisoned(x: Array) -> Array:
@@ -60,8 +72,9 @@ class Objective:
     """The loss on the data that a stage's gradients come from.
 
     `make_step` passes all of it. In a loop of your own it is made of the extra
-    arguments `value`, `grad`, and `value_fn` or `grad_fn`. Asking for a part that is
-    missing is an error that says why. Call it on weights to evaluate the loss there.
+    arguments `value`, `grad`, `residual_fn`, and `value_fn` or `grad_fn`. Asking for a
+    part that is missing is an error that says why. Call it on weights to evaluate the
+    loss there.
     """
 
     _given: Mapping[str, Any]
@@ -97,11 +110,17 @@ class Objective:
 
         As in Optax, the function `name` gets the extra arguments that it names.
         """
-        fn = self._function(name)
-        keywords = list(inspect.signature(fn).parameters)[1:]
-        offered = {**self._extra, **self._given}
-        kwargs = {key: offered[key] for key in keywords if key in offered}
-        return scalar(fn(weights, **kwargs), self._params)
+        return scalar(self._called(name, weights), self._params)
+
+    def residuals(self, weights: Params) -> PyTree:
+        """The arrays at `weights` of which the loss is half the sum of squares."""
+        if not self.has("residual_fn") and self._withdrawal is None:
+            raise TypeError(
+                f"{self._stage} needs the loss's residuals: train on "
+                "`eqopt.SumOfSquares(residuals)`, or pass `residual_fn=...` to "
+                "`update` or `step`."
+            )
+        return self._called("residual_fn", weights)
 
     def gradient(self, weights: Params, index: int = 0) -> Updates:
         """The gradient at `weights`, after the same scale, guards and clipping.
@@ -127,7 +146,19 @@ class Objective:
         def gradient(weights: Params, index: int) -> Updates:
             return transform(self.gradient(eqx.combine(weights, self._params), index))
 
-        return dataclasses.replace(self, _gradient=gradient)
+        return dataclasses.replace(self._without_residuals(), _gradient=gradient)
+
+    def negated(self) -> "Objective":
+        """The objective for a wrapper that gives `inner` the negated gradients."""
+        given = dict(self._without_residuals("can only minimise their squares")._given)
+        for name in filter(self.has, ("grad_fn", *_LOSSES)):
+            given[name] = _between(_same, given[name], _negated)
+        if self.has("value"):
+            given["value"] = -given["value"]
+        if self.has("grad"):
+            given["grad"] = _negated(self.grad)
+        gradient = self._gradient and _between(_same, self._gradient, _negated)
+        return dataclasses.replace(self, _given=given, _gradient=gradient)
 
     def pooled(self, value: ArrayLike | None, grad: Updates) -> "Objective":
         """The objective for gradients that are pooled from several calls.
@@ -159,6 +190,23 @@ class Objective:
 
         return _between(notify, self._part(name), _same)
 
+    def _called(self, name: str, weights: Params) -> Any:
+        fn = self._function(name)
+        keywords = list(inspect.signature(fn).parameters)[1:]
+        offered = {**self._extra, **self._given}
+        return fn(weights, **{key: offered[key] for key in keywords if key in offered})
+
+    def _without_residuals(
+        self, why: str = "would ignore what is done to the gradients"
+    ) -> "Objective":
+        if not self.has("residual_fn"):
+            return self
+        refuse = _refusing(
+            f"A stage inside {self._stage} reads the residuals, but {why}. Put it on "
+            "its own."
+        )
+        return dataclasses.replace(self, _given={**self._given, "residual_fn": refuse})
+
     def _seen_by(
         self, stage: str, params: Params, extra: Mapping[str, Any]
     ) -> "Objective":
@@ -167,7 +215,7 @@ class Objective:
     def _as_extra(self) -> dict[str, Any]:
         """As Optax's extra arguments."""
         extra = dict(self._given)
-        extra |= {name: self._function(name) for name in _LOSSES if self.has(name)}
+        extra |= {name: self._function(name) for name in _OF_WEIGHTS if self.has(name)}
         extra |= {"grad": self.grad} if self.has("grad") else {}
         return extra | ({"grad_fn": self.gradient} if self.has("grad_fn") else {})
 
@@ -177,10 +225,7 @@ class Objective:
             f"{self._stage} {deed}, and the loss no longer goes with them. Put "
             f"{self._stage} further in, or leave it out."
         )
-
-        def refuse(weights: Params, index: int = 0) -> NoReturn:
-            raise ValueError(f"A stage evaluates the loss, but {why}")
-
+        refuse = _refusing(f"A stage evaluates the loss, but {why}")
         given = {name: refuse for name, x in self._given.items() if callable(x)}
         given.pop("grad", None)  # which is a callable Module if the model is
         return dataclasses.replace(self, _given=given, _gradient=None, _withdrawal=why)
@@ -190,7 +235,7 @@ class Objective:
     ) -> "Objective":
         """For a stage that sees the weights `inward(w)`, which `outward` undoes."""
         given = dict(self._given)
-        for name in filter(self.has, _LOSSES):
+        for name in filter(self.has, _OF_WEIGHTS):
             given[name] = _between(outward, given[name], _same)
         if self.has("grad"):
             given["grad"] = inward(self.grad)
@@ -230,6 +275,6 @@ def split_extra(
 
     given = {name: extra[name] for name in _NAMES if extra.get(name) is not None}
     rest = {name: x for name, x in extra.items() if name not in given}
-    for name in () if model is None else given.keys() & {"grad_fn", *_LOSSES}:
+    for name in () if model is None else given.keys() & {"grad_fn", *_OF_WEIGHTS}:
         given[name] = _between(whole, given[name], _same)
     return Objective(given), rest

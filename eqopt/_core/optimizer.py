@@ -12,7 +12,7 @@ from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked, promo
 from . import checks
 from .arrays import cast_like, make_donatable, put_back
 from .call import Call, Want
-from .gradients import aligned, check_reduced, check_results
+from .gradients import aligned, check_reduced, check_results, check_single
 from .node import AbstractNode, Part, within
 from .objective import split_extra
 from .trees import each, leaves, trainable
@@ -122,8 +122,22 @@ def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
 def _aligned(
     optimizer: AbstractOptimizer[Any], grads: PyTree, params: PyTree
 ) -> PyTree:
-    per_example = any(stage._reduces_examples for stage in within(optimizer))
-    return aligned(grads, params, per_example)
+    stages = within(optimizer)
+    grads = aligned(grads, params, any(x.takes_stacked is not False for x in stages))
+    for outer in (x for x in stages if x.takes_detours or x.evaluates_loss):
+        if any(x.takes_stacked for x in within(outer)):
+            check_single(grads, params, _outside(optimizer))
+    return grads
+
+
+def _outside(optimizer: AbstractOptimizer[Any]) -> str | None:
+    """What to do if a stage meets the gradients before they are combined."""
+    for name in (type(x).__name__ for x in within(optimizer) if x.takes_stacked):
+        return (
+            f"A stage meets the gradients of several losses before {name} has combined "
+            f"them. Put {name} outside all others: `Chain({name}(), ...)`."
+        )
+    return None
 
 
 @checked  # after the checks that name the leaf, and on the arrays that they pick out
@@ -135,7 +149,7 @@ def _run(
     call: Call,
 ) -> tuple[Updates, OptState]:
     new = optimizer._apply(grads, state, params, call)
-    check_reduced(grads, params, new, (params, state))
+    check_reduced(grads, params, new, (params, state), _outside(optimizer))
     return new
 
 

@@ -33,6 +33,12 @@ def split_key(key: Array | None, n: int) -> list[Array | None]:
     return [None] * n if key is None else list(jax.random.split(key, n))
 
 
+def standard_normal(key: PRNGKeyArray, like: Array) -> Array:
+    """Noise for `like`, with a variance of 1 in each part of a complex number."""
+    noise = placed(jax.random.normal(key, like.shape, like.dtype), like)
+    return noise * 2**0.5 if jnp.iscomplexobj(like) else noise
+
+
 def draw(
     sample: Callable[[Array, Array], Array], key: KeyData, tree: PyTree
 ) -> tuple[PyTree, KeyData]:

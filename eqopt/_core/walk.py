@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from .._typing import KeyPath, OptState, Params, PyTree
+from .masks import overlaid
 from .node import AbstractNode, Part
 from .trees import leaves, quoted, without
 
@@ -15,6 +16,7 @@ class Visit(NamedTuple):
         groups: The names of the branches that lead to it.
         is_stage: Whether it does the work itself, having no parts.
         is_optional: Whether the gradients may reach the weights without meeting it.
+        hidden: As in its `Part`.
     """
 
     optimizer: AbstractNode[Any] | None
@@ -24,6 +26,7 @@ class Visit(NamedTuple):
     is_stage: bool
     is_optional: bool
     model: PyTree
+    hidden: dict[KeyPath, Any] | None
 
 
 def walk(part: Part, model: PyTree, outer: Visit | None = None) -> list[Visit]:
@@ -37,7 +40,9 @@ def walk(part: Part, model: PyTree, outer: Visit | None = None) -> list[Visit]:
     groups = groups if part.group is None else (*groups, part.group)
     is_optional = part.is_optional or (outer is not None and outer.is_optional)
     parts = () if optimizer is None else optimizer._parts(state, params, model)
-    visit = Visit(optimizer, state, params, groups, not parts, is_optional, model)
+    visit = Visit(
+        optimizer, state, params, groups, not parts, is_optional, model, part.hidden
+    )
     inside = [x for inner in parts for x in walk(inner, model, visit)]
     for helper in () if optimizer is None else optimizer._helpers(state):
         helper = helper._replace(params=unfrozen(params, inside), is_optional=True)
@@ -49,6 +54,13 @@ def unfrozen(params: Params, visits: list[Visit]) -> Params:
     """`params` without the leaves that are frozen on any of these visits."""
     frozen = (visit.params for visit in visits if visit.optimizer is None)
     return without(params, {path for part in frozen for path in leaves(part)})
+
+
+def kept_frozen(new: Params, old: Params, visits: list[Visit]) -> Params:
+    """`new`, but `old` in the parts of leaves that are frozen on these visits."""
+    for visit in visits:
+        new = overlaid(visit.hidden or {}, old, new)
+    return new
 
 
 def journeys(top: Part, model: PyTree) -> dict[KeyPath, list[Visit]]:

@@ -1,5 +1,6 @@
 """The user's loss, and its value and gradient on one batch."""
 
+import dataclasses
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -14,16 +15,23 @@ from .._core.norm import all_finite, norm
 from .._core.trees import each, only, trainable, without
 from .._typing import KeyPath, PyTree
 from ._microbatches import Inputs, Microbatches, is_layers, map_examples, weigh
+from ._packed import Packed, pack
+from .sum_of_squares import SumOfSquares, half_square
 
 
 class Loss(eqx.Module):
-    """A loss function, with the options of `make_step` that say how to call it."""
+    """A loss function, with the options of `make_step` that say how to call it.
+
+    Attributes:
+        mix: If `fn` returns several losses, their factors in the one that this gives.
+    """
 
     fn: Callable[..., Any]
     has_aux: bool = eqx.field(static=True)
     microbatches: int = eqx.field(static=True)
     weight: Callable[..., Any] | None
     per_example: bool = eqx.field(static=True)
+    mix: Array | None = None
 
     def __check_init__(self) -> None:
         if self.microbatches < 1:
@@ -40,13 +48,39 @@ class Loss(eqx.Module):
         self, model: PyTree, layers: eqx.nn.State | None, inputs: Inputs
     ) -> tuple[Array, tuple[eqx.nn.State | None, Any]]:
         """The value, the layers' next state, and `aux`."""
+        value, others = self.results(model, layers, inputs)
+        if isinstance(self.fn, SumOfSquares):
+            value = half_square(value)
+        if isinstance(value, list | tuple | dict):
+            raise TypeError(
+                f"`loss` must return an array, but returned a {type(value).__name__}. "
+                "Join several losses with `jnp.stack`, and residuals with "
+                "`SumOfSquares`."
+            )
+        if self.mix is not None:
+            value = jnp.sum(value * self.mix.astype(value.dtype))
+        if jnp.shape(value) != ():
+            raise TypeError(
+                f"`loss` must return a scalar, but returned shape {jnp.shape(value)}. "
+                "Take its mean. For several losses, start a Chain with a stage that "
+                "combines them, such as ConFIG."
+            )
+        return jnp.asarray(value), others
+
+    def results(
+        self, model: PyTree, layers: eqx.nn.State | None, inputs: Inputs
+    ) -> tuple[Any, tuple[eqx.nn.State | None, Any]]:
+        """Likewise, with the residuals or the several losses in place of the value."""
         is_stateful = layers is not None
         # Copies, since a State is spent once it is set.
         given, (args, kwargs) = jax.tree.map(lambda x: x, (layers, inputs))
-        result = self.fn(model, *args, *[given] * is_stateful, **kwargs)
+        is_squares = isinstance(self.fn, SumOfSquares)
+        fn = self.fn._results if isinstance(self.fn, SumOfSquares) else self.fn
+        result = fn(model, *args, *[given] * is_stateful, **kwargs)
         names = ["value"] + ["state"] * is_stateful + ["aux"] * self.has_aux
-        result = result if isinstance(result, tuple) else (result,)
-        parts = dict(zip(names, result, strict=False))
+        if not isinstance(result, tuple) or (is_squares and len(names) == 1):
+            result = (result,)
+        parts: dict[str, Any] = dict(zip(names, result, strict=False))
         value, new = parts.get("value"), parts.get("state")
         if len(result) != len(names) or is_stateful != is_layers(new):
             raise TypeError(
@@ -54,15 +88,10 @@ class Loss(eqx.Module):
                 "`model` is a pair `(model, eqx.nn.State)`, and `aux` with "
                 "`has_aux=True`."
             )
-        if jnp.shape(parts["value"]) != ():
-            raise TypeError(
-                "`loss` must return a scalar, but returned shape "
-                f"{jnp.shape(parts['value'])}. Take its mean."
-            )
         if is_stateful:
             # One bad batch would spoil running statistics for ever.
             new = _either(all_finite(trainable(lax.stop_gradient(new))), new, layers)
-        return jnp.asarray(value), (new, parts.get("aux"))
+        return value, (new, parts.get("aux"))
 
 
 class Evaluation(NamedTuple):
@@ -72,6 +101,8 @@ class Evaluation(NamedTuple):
         grads: Of the scaled loss, conjugated. With `per_example`, one for each.
         mean: The gradient of `value`, likewise scaled.
         extra: Further extra arguments for the stages.
+        losses: If there are several, of which `value` is the sum. `grads` then has the
+            gradient of each.
     """
 
     value: Array
@@ -80,6 +111,7 @@ class Evaluation(NamedTuple):
     grads: PyTree
     mean: PyTree
     extra: dict[str, Any]
+    losses: Array | None = None
 
 
 def _either(pred: Array, new: PyTree, old: PyTree) -> PyTree:
@@ -130,10 +162,53 @@ class Objective(eqx.Module):
         pieces = Microbatches(self.inputs, n, loss.weight)
         return pieces.joined(pieces.scan(add, self.layers)[1])
 
+    def residuals(self, model: PyTree) -> PyTree:
+        """Those of a `SumOfSquares`, scaled for a mean over microbatches."""
+        loss, n = self.loss, self.loss.microbatches
+        if n == 1:
+            return loss.results(model, self.layers, self.inputs)[0]
+
+        def add(layers: Any, inputs: Inputs, share: Array) -> tuple[Any, PyTree]:
+            found, (new, _) = loss.results(model, layers, inputs)
+            layers = _either(share > 0, lax.stop_gradient(new), layers)
+            return layers, each(lambda r: _times(r, jnp.sqrt(share)), found)
+
+        return Microbatches(self.inputs, n, loss.weight).scan(add, self.layers)[1]
+
+    def summed(self, model: PyTree) -> "Objective":
+        """For a loss that returns a vector, the objective that is its sum."""
+        arguments = model, self.layers, self.inputs
+        found, _ = eqx.filter_eval_shape(self.loss.results, *arguments)
+        is_vector = isinstance(found, jax.ShapeDtypeStruct) and found.ndim == 1
+        if not is_vector or isinstance(self.loss.fn, SumOfSquares):
+            return self  # and the stage says what it needs
+        return self._mixed(jnp.ones(found.shape))
+
+    def _mixed(self, mix: Array) -> "Objective":
+        return dataclasses.replace(self, loss=dataclasses.replace(self.loss, mix=mix))
+
     def evaluate(
         self, model: PyTree, paths: Container[KeyPath], scale: Array | None
     ) -> Evaluation:
         """The loss, and the gradient of `scale` times it for the leaves at `paths`."""
+        if self.loss.mix is None:
+            return self._evaluated(model, paths, scale)
+
+        def one(mix: Array) -> tuple[Array, PyTree, Packed]:
+            found = self._mixed(mix)._evaluated(model, paths, scale)
+            weight = {name: x for name, x in found.extra.items() if name == "weight"}
+            return found.value, found.grads, pack((found.layers, found.aux, weight))
+
+        # Only the backward pass depends on the mix, so the forward one runs once.
+        apart = jax.vmap(one, out_axes=(0, 0, None))
+        losses, grads, shared = apart(jnp.diag(self.loss.mix))
+        layers, aux, extra = shared.unpack()
+        total = each(lambda g: widen(g).sum(0), grads)
+        return Evaluation(losses.sum(), layers, aux, grads, total, extra, losses)
+
+    def _evaluated(
+        self, model: PyTree, paths: Container[KeyPath], scale: Array | None
+    ) -> Evaluation:
         loss, free, rest = self.loss, only(model, paths), without(model, paths)
 
         def gradient(layers: Any, inputs: Inputs, factor: Array | None) -> Any:

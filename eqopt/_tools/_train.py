@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._bases.outcome import unscaled
 from .._core.checks import check_state
-from .._core.node import Part
+from .._core.node import Part, within
 from .._core.norm import norm
 from .._core.optimizer import AbstractOptimizer
 from .._core.trees import leaves, nodes, trainable
@@ -24,6 +24,7 @@ from ._loss import Evaluation, Loss, Objective
 from ._microbatches import Inputs, is_layers
 from .loss_scale import find_scale
 from .metrics import metrics
+from .sum_of_squares import SumOfSquares
 
 Logs = dict[str, Any]
 
@@ -103,13 +104,17 @@ def _recalled(
 
 
 class Stepped(NamedTuple):
-    """The result of a step. `grad` is the unscaled gradient of `value`."""
+    """The result of a step. `grad` is the unscaled gradient of `value`.
+
+    If there are several `losses`, `value` is their sum.
+    """
 
     model: PyTree
     state: PyTree
     value: Array
     aux: Any
     grad: PyTree
+    losses: Array | None
 
 
 class Trainer(eqx.Module):
@@ -156,18 +161,23 @@ class Trainer(eqx.Module):
         )
         if is_whole or takes_pair:
 
+            def where(x: Loss) -> Any:
+                return x.fn.residuals if isinstance(x.fn, SumOfSquares) else x.fn
+
             def fn(trained: PyTree, *args: Any, **kwargs: Any) -> Any:
                 seen = trained[0] if is_whole else trained
                 if takes_pair:
                     seen = seen, jax.tree.map(lambda x: x, layers)
-                return self.loss.fn(seen, *args, **kwargs)
+                return where(self.loss)(seen, *args, **kwargs)
 
-            loss = eqx.tree_at(lambda x: x.fn, loss, fn)
+            loss = eqx.tree_at(where, loss, fn)
         paths = read_paths(opt, state, trained)
         if is_whole:
             paths = {path for path in paths if path[0].idx == 0}
 
         objective = Objective(loss, None if takes_pair else layers, inputs)
+        if not loss.per_example and any(x.takes_stacked for x in within(opt)):
+            objective = objective.summed(trained)
         scale = find_scale(opt, state)
         if repeats is None or loss.has_aux or layers is not None:
             found = objective.evaluate(trained, paths, scale)
@@ -182,14 +192,18 @@ class Trainer(eqx.Module):
         given = found.extra | dict(value=found.value, grad=grad, value_fn=objective)
         if loss.has_aux:
             given["aux"] = found.aux
+        if isinstance(loss.fn, SumOfSquares) and not loss.per_example:
+            given["residual_fn"] = objective.residuals
         trained, state = opt.step(found.grads, trained, state, **given | extra)
         weights = trained[0] if is_whole else trained
         model = join_pair(weights, layers if takes_pair else found.layers)
-        return Stepped(model, state, found.value, found.aux, grad)
+        return Stepped(model, state, found.value, found.aux, grad, found.losses)
 
     def logs(self, before: PyTree, after: Stepped) -> Logs:
         """A row of the history, for the step from the state `before`."""
         logs: Logs = {"loss": after.value, **metrics(self.opt, after.state)}
+        if after.losses is not None:
+            logs["losses"] = after.losses
         norms = [name for name in logs if name.startswith("grad_norm")]
         if norms and "skipped" in logs:
             # The clip did not run, so its state still has the last step's norm.

@@ -28,7 +28,8 @@ class TrainingStep(Protocol):
 def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
     (args, kwargs, extra), own = given.unpack(), trainer.unpack()
     new = own.step(*carry.unpack(), (args, kwargs), extra)
-    result = (new.value, new.aux) if own.loss.has_aux else new.value
+    value = new.value if new.losses is None else new.losses
+    result = (value, new.aux) if own.loss.has_aux else value
     return pack((new.model, new.state, result))
 
 
@@ -70,6 +71,9 @@ def make_step(
     `value`, `grad`, `value_fn` and `aux` to the stages that want them. With a
     `LossScale` it differentiates the scaled loss, but those and its own result are
     unscaled.
+
+    For a stage that combines several losses, such as `ConFIG`, `loss` returns a vector,
+    and so does the step. The stages' `value` is then its sum.
 
     `model` may be a pair `(model, eqx.nn.State)`. Then the layers' state is the last
     positional argument of `loss`, which returns the next one after its value.

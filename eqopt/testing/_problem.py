@@ -63,9 +63,30 @@ class Loss(eqx.Module):
         terms = jax.tree.map(distance, trainable(model), self.target)
         return self.scale * sum(jax.tree.leaves(terms), jnp.float32(0))
 
+    def residuals(self, model: PyTree) -> PyTree:
+        """The same loss, as half a sum of squares."""
+
+        def roots(weight: Array, target: Array) -> list[Array]:
+            gap = widen(weight) - widen(target)
+            parts = (gap.real, gap.imag) if jnp.iscomplexobj(gap) else (gap,)
+            return [jnp.sqrt(self.scale) * _signed_root(x) for x in parts]
+
+        return jax.tree.map(roots, trainable(model), self.target)
+
+
+def _log_cosh(x: Array) -> Array:
+    return jnp.logaddexp(x, -x) - np.log(2).item()
+
 
 def _soft_abs(x: Array) -> Array:
-    return jnp.sum(jnp.logaddexp(x, -x) - np.log(2).item())
+    return jnp.sum(_log_cosh(x))
+
+
+def _signed_root(x: Array) -> Array:
+    """The smooth function that is `sqrt(2 * _log_cosh(x))` but for its sign."""
+    is_near = abs(x) < 0.2
+    far = jnp.sign(x) * jnp.sqrt(2 * _log_cosh(jnp.where(is_near, 1, x)))
+    return jnp.where(is_near, x - x**3 / 12 + 3 * x**5 / 160, far)
 
 
 def batch(model: PyTree, seed: int, scale: float = 1.0, size: float = 0.3) -> Loss:
@@ -90,7 +111,10 @@ def _evaluate(loss: Callable[[PyTree], Array], model: PyTree) -> tuple[Array, Py
 
 def inputs(loss: Callable[[PyTree], Array], model: PyTree) -> Inputs:
     value, grads = _evaluate(loss, model)
-    return Inputs(grads, {"value": value, "grad": grads, "value_fn": loss})
+    extra = {"value": value, "grad": grads, "value_fn": loss}
+    if isinstance(loss, Loss):
+        extra["residual_fn"] = loss.residuals
+    return Inputs(grads, extra)
 
 
 def error(model: PyTree) -> float:

@@ -1,0 +1,362 @@
+"""SSBroyden and GaussNewton: single updates, known minima, and composition."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqopt
+from eqopt import GaussNewton, SSBroyden, SumOfSquares
+from tests.helpers import assert_close, sampled
+
+pytestmark = pytest.mark.usefixtures("x64")
+SOLVERS = {"SSBroyden": SSBroyden(), "GaussNewton": GaussNewton()}
+
+
+def curved(n, size):
+    """Residuals, and the same with their Jacobian in NumPy, and a start."""
+    rng = np.random.default_rng(1)
+    a, y = rng.normal(size=(n, size)), rng.uniform(-0.9, 0.9, n)
+
+    def by_hand(w):
+        return np.tanh(a @ w) - y, a / np.cosh(a @ w)[:, None] ** 2
+
+    loss = SumOfSquares(lambda w: jnp.tanh(jnp.asarray(a) @ w) - y)
+    return loss, by_hand, jnp.asarray(rng.normal(size=size))
+
+
+def broyden(variant, inverse, g, s, y, length):
+    z = inverse @ y
+    p, q = y @ s, y @ z
+    h, b = q / p, -length * (s @ g) / p
+    phi, tau = 1, 1 if variant == "bfgs" else min(1, 1 / b)
+    if variant == "broyden":
+        a = b * h - 1
+        rho = min(1, h * (1 - np.sqrt(abs(a) / (1 + a))))
+        theta = max((rho - 1) / a, min(1 / rho, (1 - b) / b))
+        sigma = 1 + a * theta
+        phi, e = (1 - theta) / sigma, abs(sigma) ** (1 / (1 - len(s)))
+        tau = min(tau * e, sigma) if theta <= 0 else tau * min(e, 1 / theta)
+    v = s / p - z / q
+    rest = inverse - np.outer(z, z) / q + phi * q * np.outer(v, v)
+    return rest / tau + np.outer(s, s) / p
+
+
+@pytest.mark.parametrize("variant", ["broyden", "ssbfgs", "bfgs"])
+def test_each_broyden_step_meets_wolfe_and_updates_as_in_numpy(variant):
+    (loss, by_hand, w), opt = curved(9, 5), SSBroyden(variant)
+    step, state = eqopt.make_step(loss, opt, donate=False), opt.init(w)
+    for _ in range(10):
+        new, after, _ = step(w, state)
+        (r, jacobian), (r1, jacobian1) = by_hand(np.array(w)), by_hand(np.array(new))
+        g, g1, s = r @ jacobian, r1 @ jacobian1, np.array(new - w)
+        inverse, length = np.array(state.root @ state.root.T), float(after.length)
+        assert_close(s, -length * inverse @ g, 1e-12)
+        assert r1 @ r1 / 2 <= r @ r / 2 + 1e-4 * s @ g and abs(s @ g1) <= -0.9 * s @ g
+        expected = broyden(variant, inverse, g, s, g1 - g, length)
+        assert_close(after.root @ after.root.T, expected, 1e-9)
+        w, state = new, after
+
+
+def damped(jacobian, e, damping):
+    identity = np.eye(jacobian.shape[1])
+    return np.linalg.solve(jacobian.T @ jacobian + damping * identity, e @ jacobian)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((9, 5), dict(chunk_size=2)),
+        ((5, 9), dict(chunk_size=2)),
+        ((9, 5), dict(matrix_free=True)),
+    ],
+)
+def test_levenberg_marquardt_steps_as_in_numpy(shape, options):
+    loss, by_hand, start = curved(*shape)
+    start *= 2  # far enough for a step to be rejected
+    found, _, history = eqopt.run(loss, start, GaussNewton(**options), steps=6)
+    w, damping, dampings = np.array(start), 1e-3, []
+    for _ in range(6):
+        r, jacobian = by_hand(w)
+        while sum(by_hand(w - damped(jacobian, r, damping))[0] ** 2) >= r @ r:
+            damping *= 2
+        w, damping = w - damped(jacobian, r, damping), damping / 3
+        dampings.append(damping)
+    assert max(dampings) > 1e-3 / 3, "a step is to be rejected"
+    assert_close(history["damping"], dampings, 1e-12)
+    assert_close(found, w, 1e-8)
+
+
+def test_spring_steps_as_in_numpy():
+    loss, by_hand, start = curved(5, 9)
+    opt = GaussNewton(0.1, 0.8, learning_rate=0.5, max_norm=0.4)
+    w, u = np.array(start), np.zeros(9)
+    for _ in range(6):
+        r, jacobian = by_hand(w)
+        u = 0.8 * u + damped(jacobian, r - 0.8 * jacobian @ u, 0.1)
+        w = w - u * min(0.5, 0.4 / np.linalg.norm(u))
+    assert_close(eqopt.run(loss, start, opt, steps=6)[0], w, 1e-12)
+
+
+def powell_singular(w):
+    a, b, c, d = w
+    return a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2
+
+
+def powell_scaled(w):
+    return 1e4 * w.prod() - 1, jnp.exp(-w).sum() - 1.0001
+
+
+def beale(w):
+    return jnp.array([1.5, 2.25, 2.625]) - w[0] * (1 - jnp.cumprod(jnp.full(3, w[1])))
+
+
+def rosenbrock(w):
+    return 10 * (w[1] - w[0] ** 2), 1 - w[0]
+
+
+def rank_one(w):
+    return jnp.arange(1.0, 6) * (w @ jnp.arange(1.0, 4)) - 1
+
+
+# From Moré, Garbow and Hillstrom, 1981: the start, the minimiser and the least loss.
+PROBLEMS = {
+    "rosenbrock": (rosenbrock, [-1.2, 1], [1, 1], 0),
+    "beale": (beale, [1, 1], [3, 0.5], 0),
+    "brown, badly scaled": (
+        lambda w: (w[0] - 1e6, w[1] - 2e-6, w.prod() - 2),
+        [1, 1],
+        [1e6, 2e-6],
+        0,
+    ),
+    "powell, badly scaled": (powell_scaled, [0, 1], [1.0981593e-5, 9.1061467], 0),
+    "powell, singular": (powell_singular, [3, -1, 0, 1], None, 0),
+    "linear, of rank one": (rank_one, [1, 1, 1], None, 5 / 11),
+    "tiny": (lambda w: 1e-9 * jnp.stack(rosenbrock(w)), [-1.2, 1], [1, 1], 0),
+    "huge": (lambda w: 1e9 * jnp.stack(rosenbrock(w)), [-1.2, 1], [1, 1], 0),
+    "undefined nearby": (jnp.log, [30, 0.01], [1, 1], 0),
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_solver_finds_known_minima_and_stays_there(solver):
+    """Padded to one shape, so that the solver compiles once."""
+
+    def padded(residuals, size):
+        def branch(w):
+            r = jnp.hstack(jax.tree.leaves(residuals(w[:size])))
+            return jnp.pad(r, (0, 5 - len(r)))
+
+        return branch
+
+    branches = [padded(fn, len(start)) for fn, start, *_ in PROBLEMS.values()]
+    loss = SumOfSquares(lambda w, i: jax.lax.switch(i, branches, w))
+    opt = SOLVERS[solver]
+    for i, (name, (_, start, best, least)) in enumerate(PROBLEMS.items()):
+        w, which = (
+            jnp.asarray(np.pad(start, (0, 4 - len(start))), float),
+            jnp.full(500, i),
+        )
+        w, state, history = eqopt.run(loss, w, opt, which, state=opt.init(w))
+        arrays, scale = jax.tree.leaves((history, state)), min(1, history["loss"][0])
+        assert all(np.isfinite(x).all() for x in arrays), name
+        assert abs(loss(w, i) - least) < 1e-14 * (scale + least), name
+        if best is not None:
+            np.testing.assert_allclose(w[: len(best)], best, 1e-7, err_msg=name)
+            later, *_ = eqopt.run(loss, w, opt, which, state=state)
+            assert np.array_equal(later, w), name
+
+
+def fit_line(model, x, y):
+    return {"fit": model["slope"] * x + model["offset"] - y}
+
+
+X = np.linspace(0, 1, 8)
+Y = 2 * X + np.cos(7 * X)
+NESTINGS = {
+    "Flatten": eqopt.Flatten,
+    "ApplyIfFinite": eqopt.ApplyIfFinite,
+    "LossScale": eqopt.LossScale,
+    "bridged": lambda opt: optax.chain(eqopt.to_optax(opt)),
+    "Route": lambda opt: eqopt.Route((True, opt)),
+}
+
+
+def line():
+    return {"slope": jnp.zeros(()), "offset": jnp.ones(())}
+
+
+@pytest.mark.parametrize(
+    ("solver", "nesting"), sampled([(s, n) for s in SOLVERS for n in NESTINGS], 2)
+)
+def test_a_solver_works_inside_a_wrapper(solver, nesting):
+    loss = SumOfSquares(lambda m: fit_line(m, X, Y))
+    opt = NESTINGS[nesting](SOLVERS[solver])
+    model, *_ = eqopt.run(loss, line(), opt, steps=10)
+    assert_close(jnp.stack([model["slope"], model["offset"]]), np.polyfit(X, Y, 1))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_frozen_fit_in_microbatches_resumes_from_its_checkpoint(solver, tmp_path):
+    opt = eqopt.Freeze(SOLVERS[solver], eqopt.select.path("offset"))
+    loss = SumOfSquares(lambda m, batch: fit_line(m, *batch))
+    for steps in 1, 6:
+        model, state, history = eqopt.fit(
+            loss,
+            line(),
+            opt,
+            [(X, Y)] * 6,
+            steps=steps,
+            microbatches=2,
+            checkpoint=tmp_path / "run",
+        )
+    assert state.count == 6 and model["offset"] == 1
+    assert_close(model["slope"], X @ (Y - 1) / (X @ X), 1e-7)
+
+
+@pytest.mark.parametrize(("solver",), sampled([(s,) for s in SOLVERS], 1))
+def test_a_frozen_part_of_a_leaf_is_held_while_the_rest_is_solved(solver):
+    opt = eqopt.Freeze(SOLVERS[solver], np.array([False, True]))
+    loss = SumOfSquares(lambda w: w[0] * X + w[1] - Y)
+    w, *_ = eqopt.run(loss, jnp.ones(2), opt, steps=6)
+    assert w[1] == 1
+    assert_close(w[0], X @ (Y - 1) / (X @ X), 1e-7)
+
+
+def test_a_run_stops_on_its_gradient_norm():
+    _, state, history = eqopt.run(
+        SumOfSquares(rosenbrock),
+        jnp.array([-1.2, 1]),
+        SSBroyden(),
+        steps=200,
+        until=lambda logs: logs["grad_norm"] < 1e-8,
+    )
+    assert state.count == history["step"][-1] < 60 and history["loss"][-1] < 1e-15
+
+
+def test_broyden_recovers_from_a_failed_search():
+    opt, w = SSBroyden(), jnp.array([-1.2, 1])
+    blind = eqx.tree_at(lambda s: s.root, opt.init(w), jnp.zeros((2, 2)))
+    w, _, history = eqopt.run(SumOfSquares(rosenbrock), w, opt, steps=60, state=blind)
+    assert history["failures"][:2].tolist() == [1, 0]
+    assert history["loss"][0] == history["loss"][1]
+    assert_close(w, [1, 1])
+
+
+def test_an_undamped_singular_system_gives_no_nan():
+    w, *_ = eqopt.run(SumOfSquares(rank_one), jnp.ones(3), GaussNewton(0.0), steps=3)
+    assert_close(SumOfSquares(rank_one)(w), 5 / 11, 1e-9)
+
+
+@jax.custom_vjp
+def only_reverse(x):
+    return jnp.exp(x)
+
+
+only_reverse.defvjp(lambda x: (jnp.exp(x),) * 2, lambda y, t: (y * t,))
+
+
+def only_forward(x):
+    """`exp`, by a loop that has no reverse derivative."""
+
+    def add(carry):
+        total, term, n = carry
+        return total + term, term * x / n, n + 1
+
+    start = jnp.zeros_like(x), jnp.ones_like(x), 1.0
+    return jax.lax.while_loop(lambda carry: carry[2] < 30, add, start)[0]
+
+
+@pytest.mark.parametrize(
+    ("exp", "solver"),
+    [
+        (only_reverse, "GaussNewton"),
+        (only_forward, "GaussNewton"),
+        (only_forward, "SSBroyden"),
+    ],
+)
+def test_residuals_may_have_only_one_mode_of_derivative(exp, solver):
+    def residuals(k):
+        return exp(k * X) - np.exp(2 * X)
+
+    loss = SumOfSquares(residuals, forward=exp is only_forward)
+    assert_close(eqopt.run(loss, jnp.ones(()), SOLVERS[solver], steps=12)[0], 2)
+
+
+def test_pointwise_is_vmap_with_the_same_derivatives():
+    def everything(vmap):
+        def fn(w, x):
+            return vmap(lambda x, i: {"a": jnp.sin(w * x), "b": w @ w + i})(x, counts)
+
+        args, counts = (jnp.array([1.0, 2.0]), X), np.arange(8.0)
+        second = jax.hessian(lambda *args: fn(*args)["a"].sum())
+        return jax.jit(
+            lambda: [f(*args) for f in (fn, jax.jacfwd(fn, (0, 1)), second)]
+        )()
+
+    assert_close(everything(eqopt.pointwise), everything(jax.vmap), 1e-14)
+
+
+def test_residuals_may_have_layer_state():
+    def residuals(w, layers):
+        return w - 3, layers
+
+    opt, pair = GaussNewton(0.0), (jnp.ones(2), eqx.nn.State(None))
+    step = eqopt.make_step(SumOfSquares(residuals), opt, donate=False)
+    for state in opt.init(pair), opt.init(pair[0]):
+        assert_close(step(pair, state)[0][0], [3, 3])
+
+
+def test_complex_weights_and_residuals_are_pairs_of_reals():
+    loss = SumOfSquares(lambda z: (z * z - 2j, {"size": abs(z)}))
+    found, *_ = eqopt.run(loss, jnp.array(2 + 1j), GaussNewton(), steps=30)
+    assert_close(found, 0.75**0.5 * (1 + 1j))
+
+
+def test_a_derivative_through_gauss_newton_is_that_of_the_solution():
+    def slope(scale):
+        loss = SumOfSquares(lambda m: fit_line(m, X, scale * Y))
+        return eqopt.run(loss, line(), GaussNewton(1e-9), steps=2)[0]["slope"]
+
+    assert_close(jax.grad(slope)(1.0), np.polyfit(X, Y, 1)[0])
+
+
+def test_residuals_may_come_with_aux():
+    opt = eqopt.SGD(0.5)
+    loss = SumOfSquares(lambda w: ((w - 1, 2 * w), {"mean": w.mean()}))
+    w, _, (value, aux) = eqopt.make_step(loss, opt, has_aux=True)(
+        jnp.ones(2), opt.init(jnp.ones(2))
+    )
+    assert (w.tolist(), value, aux) == ([-1, -1], 4, {"mean": 1})
+
+
+@pytest.mark.parametrize(
+    ("loss", "opt", "words"),
+    [
+        (jnp.sum, GaussNewton(), "SumOfSquares"),
+        (SumOfSquares(lambda w: w > 0), GaussNewton(), "floating-point"),
+        (SumOfSquares(abs), eqopt.Chain(eqopt.Clip(1.0), GaussNewton()), "ignore"),
+        (SumOfSquares(abs), eqopt.SAM(GaussNewton(), opaque_mode=True), "ignore"),
+        (SumOfSquares(abs), eqopt.Maximize(GaussNewton()), "Maximize .* minimise"),
+        (SumOfSquares(abs), eqopt.Multiply(GaussNewton(), 2.0), "searches"),
+        (SumOfSquares(abs), eqopt.Multiply(SSBroyden(), 2.0), "searches"),
+        (SumOfSquares(abs), SSBroyden(max_size=2), "72 B .* LBFGS"),
+        (SumOfSquares(abs), GaussNewton(max_size=2), "matrix_free"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(loss, opt, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        eqopt.run(loss, jnp.ones(3), opt, steps=1)
+
+
+def test_describe_states_the_memory_and_the_accuracy():
+    def table(opt, dtype):
+        return str(eqopt.describe(opt, jax.ShapeDtypeStruct((1000,), dtype)))
+
+    assert "(dense, 8 MB)" in table(SSBroyden(), "float64")
+    assert "4 MB; expect 3 or 4 digits" in table(SSBroyden(), "float32")
+    assert "8 kB a residual" in table(GaussNewton(), "float64")
+    free = GaussNewton(matrix_free=True, max_size=1)
+    assert "matrix-free; expect" in table(free, "float32")
