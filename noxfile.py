@@ -151,5 +151,6 @@ def references(session: nox.Session) -> None:
         "tests/references/requirements.txt",
     )
     session.run("python", "tests/references/record.py")
+    session.run("python", "tests/references/record_torchjd.py")
     clones = session.posargs or [session.create_tmp()]
     session.run("python", "tests/references/record_pretraining.py", *clones)

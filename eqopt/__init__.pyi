@@ -152,6 +152,9 @@ from ._transforms.reduce_on_plateau import ReduceOnPlateau as ReduceOnPlateau
 from ._transforms.scale import Scale as Scale
 from ._transforms.scale import ScaleByLearningRate as ScaleByLearningRate
 from ._transforms.scale import ScaleBySchedule as ScaleBySchedule
+from ._transforms.several_losses import ConFIG as ConFIG
+from ._transforms.several_losses import PCGrad as PCGrad
+from ._transforms.several_losses import UPGrad as UPGrad
 from ._transforms.trust_ratio import ScaleByTrustRatio as ScaleByTrustRatio
 from ._transforms.unitwise import AdaptiveGradClip as AdaptiveGradClip
 from ._transforms.unitwise import Centralize as Centralize
