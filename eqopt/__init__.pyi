@@ -59,6 +59,7 @@ from ._optimizers.dog import DoG as DoG
 from ._optimizers.dog import DoWG as DoWG
 from ._optimizers.fromage import Fromage as Fromage
 from ._optimizers.gauss_newton import GaussNewton as GaussNewton
+from ._optimizers.ivon import IVON as IVON
 from ._optimizers.lamb import LAMB as LAMB
 from ._optimizers.lars import LARS as LARS
 from ._optimizers.lbfgs import LBFGS as LBFGS
@@ -106,6 +107,7 @@ from ._optimizers.rprop import Rprop as Rprop
 from ._optimizers.rprop import ScaleByRprop as ScaleByRprop
 from ._optimizers.sgd import SGD as SGD
 from ._optimizers.sgd import Trace as Trace
+from ._optimizers.sgld import SGLD as SGLD
 from ._optimizers.sign_sgd import ScaleBySign as ScaleBySign
 from ._optimizers.sign_sgd import SignSGD as SignSGD
 from ._optimizers.signum import Signum as Signum
@@ -135,6 +137,7 @@ from ._tools.pointwise import pointwise as pointwise
 from ._tools.replace import replace as replace
 from ._tools.reset import reset as reset
 from ._tools.run import run as run
+from ._tools.sample_params import sample_params as sample_params
 from ._tools.sum_of_squares import SumOfSquares as SumOfSquares
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm
