@@ -185,10 +185,12 @@ from ._wrappers.lookahead import Lookahead as Lookahead
 from ._wrappers.loss_scale import LossScale as LossScale
 from ._wrappers.masked import Masked as Masked
 from ._wrappers.masked import MaskedState as MaskedState
+from ._wrappers.maximize import Maximize as Maximize
 from ._wrappers.monitor import Monitor as Monitor
 from ._wrappers.multi_steps import MultiSteps as MultiSteps
 from ._wrappers.multi_steps import MultiStepsState as MultiStepsState
 from ._wrappers.offload import Offload as Offload
+from ._wrappers.proximal import Proximal as Proximal
 from ._wrappers.radial_brake import RadialBrake as RadialBrake
 from ._wrappers.sam import SAM as SAM
 from ._wrappers.schedule_free import ScheduleFree as ScheduleFree

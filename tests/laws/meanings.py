@@ -44,7 +44,8 @@ class Base(Stepping):
 
     def parts(self, w, g, loss):
         self.mu = {k: 0.5 * self.mu.get(k, 0) + 0.5 * g[k] for k in w}
-        return {k: (u, self.rate / (1 + loss.value), 0.1) for k, u in self.mu.items()}
+        rate = self.rate / (1 + max(loss.value, -loss.value / 2))
+        return {k: (u, rate, 0.1) for k, u in self.mu.items()}
 
 
 class Same:
@@ -132,6 +133,22 @@ class Freeze(Same):
 
     def evaluated(self, w):
         return w | self.inner.evaluated(self.free(w))
+
+
+class Maximize(Same):
+    def step(self, w, g, loss):
+        def gradient(w):
+            return zipped(np.negative, loss.gradient(w))
+
+        return self.inner.step(w, zipped(np.negative, g), Loss(-loss.value, gradient))
+
+
+class Proximal(Same):
+    def step(self, w, g, loss):
+        return w | {
+            k: (w[k] - rate * (u + decay * w[k])) / (1 + rate)
+            for k, (u, rate, decay) in self.inner.parts(w, g, loss).items()
+        }
 
 
 class MultiSteps(Same):

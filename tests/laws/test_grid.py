@@ -36,6 +36,7 @@ NEEDING_LEAVES = {
     "Hyperball",
     "Monitor",
     "Multiply",
+    "Proximal",
     "RadialBrake",
     "ShardState",
     "Stacked",

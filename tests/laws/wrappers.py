@@ -27,12 +27,17 @@ class Base(extend.AbstractTreeRule[BaseState]):
 
     def direction(self, grads, state, context):
         mu = extend.each(lambda g, mu: (mu + g) / 2, grads, state.mu)
-        rate = self.learning_rate / (1 + context.objective.value)
+        value = context.objective.value
+        rate = self.learning_rate / (1 + jnp.maximum(value, -value / 2))
         return context.steps(mu, rate, self.weight_decay), BaseState(mu)
 
 
 def two_in_three(step):
     return step % 3 < 2
+
+
+def shrunk(weights, rate):
+    return extend.each(lambda w: w / (1 + rate), weights)
 
 
 def bridged(inner):
@@ -74,10 +79,12 @@ WRAPPERS = {
     "LossScale": (given(eqopt.LossScale, 4.0, 3), meanings.Guard),
     "Masked": (given(eqopt.Masked, True), meanings.Same),
     "MasterWeights": (eqopt.MasterWeights, meanings.Same),
+    "Maximize": (eqopt.Maximize, meanings.Maximize),
     "Monitor": (given(eqopt.Monitor, 2), meanings.Same),
     "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
     "Multiply": (given(eqopt.Multiply, {True: 0.5}), meanings.Halved),
     "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
+    "Proximal": (given(eqopt.Proximal, shrunk), meanings.Proximal),
     "RadialBrake": (eqopt.RadialBrake, meanings.RadialBrake),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
@@ -90,4 +97,6 @@ WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
 REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
 NEEDING_STEPS = REVISING | {"EMANesterov", "ScheduleFree"}
 PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Offload", "Stacked"}
+NEEDING_STEPS = REVISING | {"EMANesterov", "Proximal", "ScheduleFree"}
+PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Stacked"}
 GIVING_STEPS = REVISING | PASSING_STEPS

@@ -1,0 +1,33 @@
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from ..extend import AbstractWrapper, OptState, Outcome, Updates, WrapperContext, each
+
+
+class Maximize(AbstractWrapper[Any]):
+    """Climb the objective: `inner` descends on its negative.
+
+    Unlike with a negative rate, weight decay still pulls towards zero, and a line
+    search looks for the highest value. A stage outside takes the objective for a loss,
+    so put `SAM` and anything that reads `value` inside. The state is `inner`'s.
+
+    Args:
+        inner: An optimizer or an Optax transformation.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt = eqopt.Maximize(eqopt.LBFGS())
+        >>> w, *_ = eqopt.run(jnp.sin, jnp.ones(()), opt, steps=5)
+        >>> print(f"{w:.3f}")
+        1.571
+    """
+
+    flattenable: ClassVar[bool] = True
+    shares_state: ClassVar[bool] = True
+
+    def wrap(
+        self, grads: Updates, state: OptState, context: WrapperContext
+    ) -> tuple[Outcome, OptState]:
+        objective = context.objective.negated()
+        return context.run(each(jnp.negative, grads), objective=objective), state
