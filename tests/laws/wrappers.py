@@ -95,8 +95,6 @@ WRAPPERS = {
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
 REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
-NEEDING_STEPS = REVISING | {"EMANesterov", "ScheduleFree"}
 PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Offload", "Stacked"}
 NEEDING_STEPS = REVISING | {"EMANesterov", "Proximal", "ScheduleFree"}
-PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Stacked"}
 GIVING_STEPS = REVISING | PASSING_STEPS
