@@ -35,11 +35,13 @@ CORE = [
     "tests/tools/test_checkpoint.py",
     "tests/tools/test_make_step.py",
     "tests/wrappers/test_freeze.py",
+    "tests/wrappers/test_offload.py",
     "tests/wrappers/test_skipping.py",
+    "tests/test_platforms.py::test_the_forms_agree_on_runs_with_dropped_steps",
     *(
         f"tests/test_contract.py::test_contract[{name}-{point}]"
-        for name in ["AdamW", "Muon", "MultiSteps-skip"]
-        for point in range(1, 14)
+        for name, points in {"AdamW": range(1, 14), "Muon": (1, 3, 7)}.items()
+        for point in points
     ),
 ]
 

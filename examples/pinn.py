@@ -29,5 +29,5 @@ def main(steps: int = 500) -> list[float]:
 
 
 if __name__ == "__main__":
-    with jax.enable_x64():
-        main()
+    jax.config.update("jax_enable_x64", True)
+    main()

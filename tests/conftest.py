@@ -13,7 +13,6 @@ import pytest
 from tests.platforms import as_on
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests run tiny programs once or twice, so their time is all tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -22,6 +21,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000)
 if jax.__version_info__ < (0, 8):
     jax.enable_x64 = jax.experimental.enable_x64
+else:  # before, this also forbade a Python complex or a power of a Python float
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from packaging.version import Version
 
 from eqopt._typing import promoting
 
@@ -22,6 +23,12 @@ def sampled(cases, n):
         pytest.param(*case, marks=() if i in chosen else pytest.mark.whole)
         for i, case in enumerate(cases)
     ]
+
+
+def needs(module, version, why):
+    """Skip a test where `module` is older than `version`."""
+    is_older = Version(module.__version__) < Version(version)
+    return pytest.mark.skipif(is_older, reason=f"{module.__name__} < {version}: {why}")
 
 
 def f32(x):

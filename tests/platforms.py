@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import dot_general_p
 
+from tests.helpers import needs
+
 # The bits of a float32 operand's mantissa that a product keeps at default precision.
 _MANTISSA = {"cuda": 10, "tpu": 7}
 
@@ -50,6 +52,9 @@ def lowered(fn, *args, platform):
     with jax.default_matmul_precision(None):
         traced = jax.jit(lambda *args: fn(*args)).trace(*args)
         return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+reads_branches = needs(jax, "0.10", "the text keeps the other platforms' forms")
 
 
 def branches(text):

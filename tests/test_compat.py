@@ -12,7 +12,7 @@ import eqopt
 from eqopt import compat
 from tests.helpers import lenient
 
-from .helpers import arrays, assert_close, mlp, problem, random_like
+from .helpers import arrays, assert_close, mlp, needs, problem, random_like
 
 MASK = {"w": True, "b": False}
 ADAM = optax.adamw(optax.linear_schedule(0.1, 0.01, 5))
@@ -75,7 +75,12 @@ def assert_same(ours, theirs):
     assert dtypes(ours) == dtypes(theirs)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+NEWER = {"MultiSteps-bfloat16": needs(optax, "0.2.9", "no `accumulator_dtype`")}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=NEWER.get(name, ())) for name in PROGRAMS]
+)
 def test_updates_and_states_are_optaxs(name):
     params, grads = problem(7)
     if name.startswith("finite"):

@@ -12,8 +12,8 @@ from jax import lax
 
 import eqopt
 from tests.catalog import OPTIMIZERS
-from tests.helpers import assert_close, problem, run
-from tests.platforms import as_on, branches, lowered, products
+from tests.helpers import assert_close, needs, problem, run
+from tests.platforms import as_on, branches, lowered, products, reads_branches
 
 ADAMW = eqopt.AdamW(0.1)
 CLIPPED = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), ADAMW)
@@ -25,6 +25,7 @@ def step_for(platform, opt, leaves=2, dtype=jnp.float32):
     return lowered(opt.step, w, w, jax.eval_shape(opt.init, w), platform=platform)
 
 
+@reads_branches
 @pytest.mark.parametrize(
     ("opt", "expected"),
     [
@@ -49,6 +50,7 @@ def test_an_accelerator_writes_a_kahan_sum_in_one_pass():
     assert "barrier" not in step_for("cuda", eqopt.Kahan(ADAMW), 2, jnp.bfloat16)
 
 
+@reads_branches
 def test_a_cpu_skips_the_work_of_a_dropped_step():
     guarded = step_for("cpu", eqopt.ApplyIfFinite(ADAMW))
     assert branches(guarded) == 2  # the other is the check's second look
@@ -248,6 +250,7 @@ for dtype in jnp.bfloat16, jnp.float16:
 """
 
 
+@needs(jax, "0.10", "XLA lacks the flag")
 def test_checks_and_careful_writes_hold_when_xla_drops_casts():
     flags = {"XLA_FLAGS": "--xla_cpu_experimental_onednn_custom_call=true"}
     subprocess.run(

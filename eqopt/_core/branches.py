@@ -115,7 +115,7 @@ class Gate:
         def branch() -> PyTree:
             is_offloaded = any(map(is_on_host, jax.tree.leaves(shapes)))
             cond = _cond_on_host if is_offloaded else lax.cond
-            return cond(is_taken, first, second)
+            return _varying_with(is_taken, cond(is_taken, first, second))
 
         def select() -> PyTree:
             # Where the result is dropped its derivative may be NaN. XLA folds these.
@@ -147,6 +147,13 @@ class Gate:
             yield
         finally:
             self._is_open, self._held = outside
+
+
+def _varying_with(pred: Array, tree: PyTree) -> PyTree:
+    """In `shard_map`, JAX 0.7 says so of a select's results, but not of a branch's."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    return jax.tree.map(lambda x: x if is_on_host(x) else lax.select(pred, x, x), tree)
 
 
 def _selected(pred: Any, x: Any, y: Any) -> Any:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core.memory import fetched, returned
 from .._core.optimizer import AbstractOptimizer
 from .._core.state import AbstractCountedState
 from .._core.trees import dotted, leaves, quoted
@@ -199,10 +200,11 @@ def _carried(
 
 def _as(value: Any, like: Any) -> Array:
     """A copy of `value` with the dtype and the placement of `like`."""
+    value = fetched(value)
     if not isinstance(like, jax.Array) or not like.committed:
         is_tied = isinstance(value, jax.Array) and value.committed
         return jnp.array(np.asarray(value) if is_tied else value, jnp.result_type(like))
-    return jnp.array(jax.device_put(value, like.sharding), like.dtype)
+    return returned(jnp.array(jax.device_put(value, like.sharding), like.dtype), like)
 
 
 def _recoded(path: KeyPath, value: Any, like: Any) -> Any:

@@ -27,9 +27,7 @@ def twins():
     found = {}
     for name in sorted(set(dir(eqopt)) - ELSEWHERE):
         cls, twin = getattr(eqopt, name), RENAMED.get(name, theirs.get(name.lower()))
-        is_optimizer = (
-            isinstance(cls, type) and getattr(cls, "_descends", False) is True
-        )
+        is_optimizer = isinstance(cls, type) and getattr(cls, "descends", False) is True
         if is_optimizer and twin:
             found[name] = cls, twin
     return found

@@ -3,7 +3,7 @@ import pytest
 
 import eqopt
 from eqopt import Chain
-from tests.helpers import assert_close, problem, run, run_optax
+from tests.helpers import assert_close, needs, problem, run, run_optax
 
 ADAM = dict(b1=0.5, b2=0.7, eps=1e-3, eps_root=1e-2, nesterov=True)
 MASK = {"w": True, "b": False}
@@ -21,10 +21,11 @@ def rate(count):
         ("Adam", "adam", dict(learning_rate=0.1)),
         ("Adam", "adam", dict(learning_rate=0.1, b1=0.0)),
         ("AdamW", "adamw", dict(learning_rate=0.1)),
-        (
+        pytest.param(
             "AdamW",
             "adamw",
             dict(learning_rate=rate, weight_decay=rate, mask=MASK, **ADAM),
+            marks=needs(optax, "0.2.9", "a schedule of decay never advances"),
         ),
         ("ScaleByAdam", "scale_by_adam", ADAM),
         ("Trace", "trace", dict(decay=0.8)),

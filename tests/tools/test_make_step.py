@@ -139,6 +139,7 @@ def test_a_loss_may_take_the_pair_whole():
     assert eqx.tree_equal(layers, before[1]) and not eqx.tree_equal(model, before[0])
 
 
+@pytest.mark.filterwarnings('ignore:"seed" is deprecated')  # within Optax 0.2.6
 @pytest.mark.parametrize("microbatches", [1, 3])
 def test_dp_sgd_clips_each_example(microbatches):
     x = np.random.default_rng(0).normal(size=(6, 2, 2)).astype("f4")

@@ -5,8 +5,8 @@ import pytest
 
 import eqopt
 from eqopt._core.memory import fetched, is_on_host
-from tests.helpers import assert_close, problem, run
-from tests.platforms import branches, lowered
+from tests.helpers import assert_close, needs, problem, run
+from tests.platforms import branches, lowered, reads_branches
 
 ADAM = eqopt.Adam(0.1)
 
@@ -52,7 +52,10 @@ def test_fit_keeps_it_there_when_it_resumes(tmp_path):
         assert_close(end, expected)
 
 
-@pytest.mark.parametrize("is_abstract", [False, True])
+ABSTRACT = pytest.param(True, marks=needs(jax, "0.10", "a shape has no memory space"))
+
+
+@pytest.mark.parametrize("is_abstract", [False, ABSTRACT])
 def test_load_and_migrate_put_it_there(is_abstract, tmp_path):
     (w, grads), opt = problem(1), eqopt.Offload(ADAM)
     _, plain = run(ADAM, w, grads)
@@ -79,6 +82,7 @@ def test_reset_and_a_frozen_slice_leave_it_there():
     assert_close(fetched(offloaded), end(ADAM))
 
 
+@reads_branches
 def test_a_guard_moves_nothing_for_a_step_that_it_drops():
     opt, w = eqopt.ApplyIfFinite(eqopt.Offload(ADAM)), jnp.ones(4)
     text = lowered(opt.step, w, w, opt.init(w), platform="cuda")

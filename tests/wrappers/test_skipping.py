@@ -7,7 +7,7 @@ import pytest
 
 import eqopt
 from eqopt import SGD, ApplyIfFinite, MultiSteps
-from tests.helpers import assert_close, f32, run, run_optax
+from tests.helpers import assert_close, f32, needs, run, run_optax
 
 NAN = float("nan")
 
@@ -69,6 +69,7 @@ def test_a_skipped_step_runs_no_inner_work(wrap):
     assert len(calls) == 2
 
 
+@needs(jax, "0.10", "a CPU stores the squares that it sums")
 @pytest.mark.parametrize("k", [1, 4])
 def test_no_model_sized_temporary(k):
     inner = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.Adam(0.1))
