@@ -87,3 +87,11 @@ def assert_close(actual, expected, tol=1e-6):
     for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         x, y = (np.asarray(z).astype(np.complex128) for z in (x, y))
         np.testing.assert_allclose(x, y, rtol=tol, atol=tol, equal_nan=False)
+
+
+def line(table, start):
+    """A leaf's line in a result of `describe`, after the heading of its group."""
+    lines = str(table).splitlines()
+    (n,) = (n for n, x in enumerate(lines) if x.startswith(f"  {start}"))
+    heading = next(x for x in lines[n::-1] if not x.startswith(" "))
+    return f"{heading}: {' '.join(lines[n].split())}"

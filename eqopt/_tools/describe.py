@@ -36,20 +36,17 @@ def _remarks(visit: Visit) -> dict[KeyPath, str]:
     return {} if stage is None else stage._remarks(visit.params, visit.model)
 
 
-def _stages(
-    path: KeyPath, journey: list[Visit], remarks: dict[int, dict[KeyPath, str]]
-) -> Iterator[str]:
+def _stages(journey: list[Visit]) -> Iterator[str]:
     shown = ()
     for visit in journey:
         stage = visit.optimizer
-        remark = remarks[id(visit)].get(path)
-        if stage is not None and stage._is_plumbing and not remark:
+        if stage is not None and stage._is_plumbing:
             continue
         name = "frozen" if stage is None else stage._title
         if visit.groups not in (shown, ()):
             name = f"[{'/'.join(visit.groups)}] {name}"
         shown = visit.groups
-        yield f"{name} ({remark})" if remark else name
+        yield name
 
 
 def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
@@ -72,7 +69,8 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
                 weight.shape,
                 journey[-1].model.places[path].stacked,
                 weight.dtype.name,
-                tuple(_stages(path, journey, remarks)),
+                tuple(_stages(journey)),
+                tuple(filter(None, (remarks[id(v)].get(path) for v in journey))),
                 sizes[path],
                 is_frozen(journey),
                 tuple(warnings),
@@ -83,7 +81,7 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
 
 @checked
 def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Description:
-    """A table of the stages that each leaf meets and the bytes of its state.
+    """A table of the leaves, by the stages that they meet, with their state's bytes.
 
     Nothing is allocated, and `model` may be abstract, from `eqx.filter_eval_shape`. The
     table flags leaves that would get their raw gradient added, and 16-bit weights that

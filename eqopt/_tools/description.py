@@ -2,13 +2,15 @@
 
 import dataclasses
 import html
-import io
 import math
+import os
+import textwrap
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from rich.console import Group
+    from rich.text import Text
 
 RAW_GRADIENT = "raw gradient"
 PLAIN_ROUNDING = "plain rounding"
@@ -21,7 +23,6 @@ _ADVICE = {
     PLAIN_ROUNDING: "small steps vanish when added to 16-bit weights. Wrap the "
     "optimizer in StochasticRounding, Kahan or MasterWeights.",
 }
-_COLUMNS = ("leaf", "shape", "dtype", "stages", "state")
 
 
 class Row(NamedTuple):
@@ -30,9 +31,25 @@ class Row(NamedTuple):
     stacked: int
     dtype: str
     stages: tuple[str, ...]
+    remarks: tuple[str, ...]
     state_bytes: int
     is_frozen: bool
     warnings: tuple[str, ...]
+
+
+class Line(NamedTuple):
+    leaf: str
+    shape: str
+    state: str
+    notes: str
+
+
+_WIDTH = 80
+_HEAD = Line("leaf", "shape", "state", "")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def _size(n: float) -> str:
@@ -49,6 +66,21 @@ def _span(keys: tuple[str, ...]) -> str:
     if numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{numbers[0]}-{numbers[-1]}"
     return "{" + ",".join(map(str, numbers)) + "}"
+
+
+def _lines(rows: list[Row], shows_dtype: bool) -> Iterator[Line]:
+    """One for each run of leaves that differ only in their paths' indices."""
+    runs = defaultdict(list)
+    for row in rows:
+        pattern = tuple("#" if key.isdecimal() else key for key in row.path)
+        runs[row._replace(path=pattern)].append(row.path)
+    for row, paths in runs.items():
+        name = ".".join(map(_span, zip(*paths, strict=True))) or "(root)"
+        name += f" (x{len(paths)})" if len(paths) > 1 else ""
+        parts = *row.shape[: row.stacked], row.shape[row.stacked :]
+        shape = " x ".join(map(str, parts)) + f" {row.dtype}" * shows_dtype
+        notes = ", ".join([*row.remarks, *(f"! {w}" for w in row.warnings)])
+        yield Line(name, shape, _size(row.state_bytes * len(paths)), notes)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,63 +101,66 @@ class Description:
         """How many numbers those arrays hold, frozen or not."""
         return sum(math.prod(row.shape) for row in self._rows)
 
-    def _cells(self) -> list[tuple[str, ...]]:
-        """A line for each run of leaves that differ only in their paths' indices."""
-        runs = defaultdict(list)
+    def _sections(self) -> tuple[str, dict[str, list[Line]]]:
+        """The stages that all meet, and by their other stages, the lines of leaves."""
+        groups = defaultdict(list)
         for row in self._rows:
-            pattern = tuple("#" if key.isdecimal() else key for key in row.path)
-            runs[row._replace(path=pattern)].append(row.path)
-        cells = []
-        for row, paths in runs.items():
-            name = ".".join(map(_span, zip(*paths, strict=True))) or "(root)"
-            name += f" (x{len(paths)})" if len(paths) > 1 else ""
-            stages = " > ".join(row.stages) + "".join(f"  ! {w}" for w in row.warnings)
-            size = _size(row.state_bytes * len(paths))
-            parts = *row.shape[: row.stacked], row.shape[row.stacked :]
-            cells.append((name, " x ".join(map(str, parts)), row.dtype, stages, size))
-        if shared := self.state_bytes - sum(row.state_bytes for row in self._rows):
-            cells.append(("(shared)", "", "", "", _size(shared)))
-        return cells
+            groups[row.stages, row.is_frozen].append(row)
+        paths = [stages[:-1] for stages, is_frozen in groups if not is_frozen]
+        shared = tuple(os.path.commonprefix(paths)) if len(paths) > 1 else ()
+        is_mixed = len({row.dtype for row in self._rows}) > 1
+        sections = defaultdict(list)
+        for (stages, _), rows in groups.items():
+            own = stages[len(shared) :] if stages[: len(shared)] == shared else stages
+            sections[" > ".join(own)] += _lines(rows, is_mixed)
+        return f"First {' > '.join(shared)}, then:" if shared else "", sections
 
     def _notes(self) -> list[str]:
         frozen = sum(math.prod(row.shape) for row in self._rows if row.is_frozen)
+        dtypes = ", ".join(sorted({row.dtype for row in self._rows})) or "weights"
         each = self.state_bytes / max(self.parameters, 1)
-        total = (
-            f"Total: {self.parameters:,} parameters ({frozen:,} frozen) in "
-            f"{_size(self.weight_bytes)}; state {self.state_bytes:,} bytes "
-            f"({_size(self.state_bytes)}, {each:.2f} a parameter)."
-        )
+        shared = self.state_bytes - sum(row.state_bytes for row in self._rows)
         met = {warning for row in self._rows for warning in row.warnings}
-        return [total, *(f"! {w}: {text}" for w, text in _ADVICE.items() if w in met)]
-
-    def __rich__(self) -> "Group":
-        from rich import box  # not at import time, which it would slow
-        from rich.console import Group
-        from rich.table import Column, Table
-        from rich.text import Text
-
-        columns = (Column(name, overflow="fold") for name in _COLUMNS)
-        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-        for cells in self._cells():
-            table.add_row(*map(Text, cells))  # so that brackets are not markup
-        total, *warnings = self._notes()
-        return Group(table, Text(total), *(Text(w, style="yellow") for w in warnings))
+        return [
+            f"Total: {self.parameters:,} parameters ({frozen:,} frozen) in "
+            f"{_size(self.weight_bytes)} of {dtypes}.",
+            f"State: {self.state_bytes:,} bytes ({_size(self.state_bytes)}), "
+            f"{each:.2f} a parameter; {_size(shared)} is shared.",
+            *(f"! {w}: {text}" for w, text in _ADVICE.items() if w in met),
+        ]
 
     def __repr__(self) -> str:
-        from rich.console import Console
+        first, sections = self._sections()
+        lines = [_HEAD, *(line for lines in sections.values() for line in lines)]
+        a, b, c, _ = (max(map(len, column)) for column in zip(*lines, strict=True))
 
-        text = io.StringIO()
-        console = Console(
-            file=text, width=10_000, color_system=None, force_jupyter=False
-        )
-        console.print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        def row(x: Line) -> str:
+            start = f"  {x.leaf:{a}}  {x.shape:{b}}  {x.state:>{c}}"
+            gap = "  " if len(start + x.notes) + 2 <= _WIDTH else "\n      "
+            return f"{start}{gap}{x.notes}".rstrip()
+
+        text = [*_wrapped(first), row(_HEAD)]
+        for stages, lines in sections.items():
+            text += [*_wrapped(stages), *map(row, lines)]
+        return "\n".join(text + [x for note in self._notes() for x in _wrapped(note)])
+
+    def __rich__(self) -> "Text":
+        from rich.text import Text  # not at import time, which it would slow
+
+        text = Text(repr(self))  # so that brackets are not markup
+        text.highlight_regex(r"(?m)^\S.*", "bold")
+        text.highlight_regex(r"! .*", "yellow")
+        return text
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            style = 'style="text-align: left"'
-            return "".join(f"<{tag} {style}>{html.escape(x)}</{tag}>" for x in cells)
+        def tags(tag: str, texts: Iterable[str], more: str = "") -> str:
+            start = f'<{tag} style="text-align: left"{more}>'
+            return "".join(f"{start}{html.escape(x)}</{tag}>" for x in texts if x)
 
-        rows = [line("th", _COLUMNS), *(line("td", cells) for cells in self._cells())]
+        first, sections = self._sections()
+        rows = [tags("th", _HEAD)]
+        for stages, lines in sections.items():
+            rows.append(tags("th", [stages], " colspan=4"))
+            rows += [tags("td", line) for line in lines]
         table = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table>{table}</table>{line('p', tuple(self._notes()))}"
+        return f"{tags('p', [first])}<table>{table}</table>{tags('p', self._notes())}"

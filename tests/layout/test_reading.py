@@ -9,14 +9,12 @@ import pytest
 
 import eqopt
 from eqopt import select
-from tests.helpers import arrays, assert_close, f32, random_like, run
+from tests.helpers import arrays, assert_close, f32, line, random_like, run
 from tests.layout.models import GRADS, KEY, MODEL, STACK, STACKED_GRADS, stacked
 
 
 def row(opt, model, name):
-    lines = str(eqopt.describe(opt, model)).splitlines()
-    (found,) = (x for x in lines if x.split()[:1] == [name])
-    return " ".join(found.split())
+    return line(eqopt.describe(opt, model), f"{name} ")
 
 
 def linears(*scales):
@@ -64,7 +62,7 @@ def test_an_ensemble_equals_its_members(opt):
 
 def test_a_bare_array_is_stacked_if_its_module_is():
     opt = eqopt.Muon(0.1, weight_decay=0.1, mask=select.matrices)
-    assert "3 x (4,) float32 Muon > [fallback] AdamW (no decay)" in row(
+    assert "[fallback] AdamW: blocks.gain.scale 3 x (4,) 96 B no decay" in row(
         opt, STACK, "blocks.gain.scale"
     )
     assert "3 matrices of 2x4" in row(opt, STACK, "blocks.lora_a")
@@ -99,7 +97,7 @@ def test_the_user_has_the_last_word():
     )
     assert_close(run(eqopt.Stacked(eqopt.LAMB(0.1), 0), w, [w])[0].weight, bare)
     opt = eqopt.Stacked(eqopt.AdamW(0.1, mask=select.matrices), select.path("b"))
-    assert "2 x (5,) float32 AdamW (no decay)" in row(opt, {"b": jnp.ones((2, 5))}, "b")
+    assert "AdamW: b 2 x (5,) 80 B no decay" in row(opt, {"b": jnp.ones((2, 5))}, "b")
     with pytest.raises(ValueError, match="`b`, of shape \\(\\), does not have 1"):
         opt.init({"b": f32(1)})
 

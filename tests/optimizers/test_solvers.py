@@ -355,7 +355,7 @@ def test_describe_states_the_memory_and_the_accuracy():
     def table(opt, dtype):
         return str(eqopt.describe(opt, jax.ShapeDtypeStruct((1000,), dtype)))
 
-    assert "(dense, 8 MB)" in table(SSBroyden(), "float64")
+    assert "dense, 8 MB\n" in table(SSBroyden(), "float64")
     assert "4 MB; expect 3 or 4 digits" in table(SSBroyden(), "float32")
     assert "8 kB a residual" in table(GaussNewton(), "float64")
     free = GaussNewton(matrix_free=True, max_size=1)

@@ -7,13 +7,9 @@ from rich.console import Console
 
 import eqopt
 from eqopt import describe, select
+from gpt import GPT
 from tests.catalog import OPTIMIZERS
-from tests.helpers import mlp
-
-
-def line(table, start):
-    (found,) = (x for x in str(table).splitlines() if x.strip().startswith(start))
-    return " ".join(found.split())
+from tests.helpers import line, mlp
 
 
 def test_stages_and_bytes_of_each_leaf():
@@ -22,12 +18,26 @@ def test_stages_and_bytes_of_each_leaf():
     )
     opt = eqopt.MultiSteps(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), route), 2)
     table = describe(eqopt.Freeze(opt, select.path("layers.1")), mlp())
-    start = "float32 MultiSteps > ClipByGlobalNorm >"
-    assert line(table, "layers.0.weight").endswith(f"{start} [0] AdamW (no decay) 72 B")
-    assert line(table, "layers.0.bias").endswith(f"{start} [default] Optax 24 B")
-    assert line(table, "layers.1.weight").endswith("(1, 3) float32 frozen 0 B")
-    assert "13 parameters (4 frozen)" in str(table)
+    assert str(table).startswith("First MultiSteps > ClipByGlobalNorm, then:")
+    assert [line(table, f"layers.{x}") for x in ("0.w", "0.b", "1.w")] == [
+        "[0] AdamW: layers.0.weight (3, 2) 72 B no decay",
+        "[default] Optax: layers.0.bias (3,) 24 B",
+        "frozen: layers.1.weight (1, 3) 0 B",
+    ]
+    assert "13 parameters (4 frozen) in 52 B of float32" in str(table)
     assert "!" not in str(table)
+
+
+def test_a_transformer_fits_a_terminal():
+    opt = eqopt.ApplyIfFinite(eqopt.Chain(eqopt.Clip(1.0), eqopt.NorMuon(0.1)))
+    text = str(describe(opt, eqx.filter_eval_shape(GPT, 128, 4, key=jax.random.key(0))))
+    assert len(text.splitlines()) <= 20 and max(map(len, text.splitlines())) <= 80
+    assert text.count("ApplyIfFinite") == text.count("AdamW") == 1
+
+
+def test_dtypes_are_listed_where_they_differ():
+    table = describe(eqopt.SGD(0.1), {"a": jnp.ones(2), "b": jnp.ones(2, "complex64")})
+    assert line(table, "b") == "SGD: b (2,) complex64 0 B"
 
 
 def test_the_total_is_the_real_states_for_every_optimizer():
@@ -41,14 +51,15 @@ def test_the_total_is_the_real_states_for_every_optimizer():
 def test_like_leaves_share_a_line_and_nothing_is_allocated():
     block = {"w": jax.ShapeDtypeStruct((10**5, 10**5), jnp.float32)}
     table = describe(eqopt.Adam(0.1), {"blocks": [block] * 12})
-    assert line(table, "blocks").startswith("blocks.0-11.w (x12)")
+    assert line(table, "blocks").startswith("Adam: blocks.0-11.w (x12)")
     assert line(table, "blocks").endswith("960 GB")
 
 
 def test_branches_and_views():
     table = describe(eqopt.Graft(eqopt.Muon(0.1), eqopt.SGD(0.1)), mlp())
-    expected = "Graft > [direction] Muon (matrix of 3x2) > [magnitude] SGD"
-    assert expected in line(table, "layers.0.weight")
+    found = line(table, "layers.0.weight")
+    assert "Graft > [direction] Muon" in str(table) and "[magnitude] SGD:" in found
+    assert found.endswith("matrix of 3x2")
 
 
 def test_a_raw_gradient_is_flagged():
