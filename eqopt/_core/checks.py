@@ -46,6 +46,12 @@ def _fits(grads: PyTree, tree: PyTree) -> bool:
     return bool(paths) and paths <= leaves(tree).keys()
 
 
+def _is_like(grads: PyTree, tree: PyTree) -> bool:
+    """Which tells a loss from a gradient, if the model is a bare array."""
+    given, arrays = leaves(tree), leaves(trainable(grads))
+    return all(np.shape(x) == np.shape(given[path]) for path, x in arrays.items())
+
+
 def check_order(grads: PyTree, params: PyTree, state: PyTree, is_step: bool) -> None:
     """Catch arguments in the wrong order, and `(loss, grads)` in place of `grads`."""
     order = f"{_STEP}; {_UPDATE}." if is_step else f"{_UPDATE}; {_STEP}."
@@ -58,6 +64,12 @@ def check_order(grads: PyTree, params: PyTree, state: PyTree, is_step: bool) -> 
         return
     if _holds_state(params) or (params is not None and _fits(grads, state)):
         raise TypeError(f"`params` and `state` are swapped. {order}")
+    is_sequence = isinstance(grads, tuple | list) and len(grads) > 1
+    if is_sequence and all(_fits(x, params) and _is_like(x, params) for x in grads):
+        raise ValueError(
+            f"`grads` holds {len(grads)} gradients of `params`, where one is expected. "
+            "Add them up, or stack them for a stage that combines them, such as ConFIG."
+        )
     if isinstance(grads, tuple) and len(grads) == 2 and params is not None:
         first, second = grads
         if _fits(second, params):

@@ -169,7 +169,8 @@ def _step(
     if (optimizer.n_in, optimizer.n_out) != (1, 1):
         raise ValueError(
             f"`step` needs one stream in and one out, but {type(optimizer).__name__} "
-            f"has {optimizer.n_in} and {optimizer.n_out}. Put it in a `Chain`."
+            f"has {optimizer.n_in} and {optimizer.n_out}. Fork the gradient with a "
+            "`Reorder` before it and join the results with a `Merge`, or call `update`."
         )
     if params is None and jax.tree.leaves(grads):
         raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")

@@ -62,8 +62,9 @@ class Loss(eqx.Module):
         if jnp.shape(value) != ():
             raise TypeError(
                 f"`loss` must return a scalar, but returned shape {jnp.shape(value)}. "
-                "Take its mean. For several losses, start a Chain with a stage that "
-                "combines them, such as ConFIG."
+                "If it has one for each example, take their mean. If for each member "
+                "of an ensemble, take their sum, or map the step with `filter_vmap`. "
+                "For several losses, start a Chain with a combiner, such as ConFIG."
             )
         return jnp.asarray(value), others
 
