@@ -8,7 +8,16 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, cast, final
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    TypeAlias,
+    cast,
+    final,
+)
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -87,6 +96,7 @@ def _known(*values: Any) -> bool:
 
 
 class _AbstractSchedule(AbstractChecked):
+    _prefix: ClassVar[str] = "schedules."
     __array_ufunc__ = None  # so that a NumPy number on the left defers to `__rmul__`
 
     def __mul__(self, other: Hyper) -> "Product":
@@ -493,6 +503,10 @@ class Piecewise(_AbstractSchedule):
         self.scales = tuple(scales[step] for step in self.boundaries)
         self.interpolate_type = interpolate_type
 
+    def _arguments(self) -> dict[str, Any]:
+        scales = dict(zip(self.boundaries, self.scales, strict=True))
+        return {"boundaries_and_scales": scales or None}
+
     @checked
     @promoting
     def __call__(self, count: _Count) -> Array:
@@ -615,6 +629,9 @@ class Restarts(_AbstractSchedule):
         if not cycles:
             raise ValueError("Restarts: `cosine_kwargs` needs at least one cycle.")
         self.cycles = tuple(cycles)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"cosine_kwargs": self.cycles}
 
     @checked
     @promoting

@@ -22,6 +22,7 @@ import jax
 
 from ._core.layers import Reading
 from ._core.masks import AbstractSelector, Paths, Picks, under
+from ._core.source import source
 from ._core.trees import dotted, is_none, leaves
 from ._typing import checked
 
@@ -118,7 +119,7 @@ class _Type(_AbstractNodes):
         return roots
 
     def __repr__(self) -> str:
-        names = ", ".join(cls.__name__ for cls in self.classes)
+        names = ", ".join(map(source, self.classes))
         return f"select.type({names}{_options(self.required)})"
 
 
@@ -134,6 +135,13 @@ class _Where(_AbstractNodes):
                 self.get, reading.model, replace_fn=lambda _: mark, is_leaf=is_none
             )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if "_LeafWrapper" in str(error):  # what `tree_at` has in place of an array
+                raise _nothing(
+                    self,
+                    "Its function cannot look into an array. For rows or layers, index "
+                    "the selector: `select.where(...)[:4]`. For shapes, use "
+                    "`select.leaf`.",
+                ) from None
             raise _nothing(self, f"{advice} ({error})") from error
         roots = frozenset(p for p, x in leaves(marked).items() if x is mark)
         if not roots:
@@ -141,7 +149,7 @@ class _Where(_AbstractNodes):
         return roots
 
     def __repr__(self) -> str:
-        return "select.where(...)"
+        return f"select.where({source(self.get)})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -158,7 +166,7 @@ class _Leaf(AbstractSelector):
         return {p: True for p, flag in flags.items() if flag}
 
     def __repr__(self) -> str:
-        return "select.leaf(...)"
+        return f"select.leaf({source(self.predicate)})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from wadler_lindig import AbstractDoc, pdoc
 
 from .._bases.wrapper import WrapperState
 from .._core.arrays import working_dtype
@@ -136,6 +137,11 @@ class Factors(eqx.Module):
 
     selectors: tuple[AbstractSelector, ...] | None = eqx.field(static=True)
     values: PyTree
+
+    def __pdoc__(self, **options: Any) -> AbstractDoc:
+        if self.selectors is None:
+            return pdoc(self.values, **options)
+        return pdoc(dict(zip(self.selectors, self.values, strict=True)), **options)
 
     def of(self, model: PyTree, count: Any) -> Table:
         reading = as_reading(model)

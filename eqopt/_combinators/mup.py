@@ -13,6 +13,7 @@ from .._core.layers import as_reading
 from .._core.layout import Layout, natural_layouts
 from .._core.node import AbstractNode, Part, within
 from .._core.optimizer import AbstractOptimizer
+from .._core.source import tree_of
 from .._core.trees import nodes, quoted, swapped
 from .._core.walk import rate_stages
 from .._typing import KeyPath, Params, PyTree
@@ -25,8 +26,8 @@ Shapes = tuple[tuple[KeyPath, tuple[int, ...]], ...]
 class Base(eqx.Module):
     """The shapes of a model's weights, and the lengths of its lists, by path."""
 
-    shapes: Shapes = eqx.field(static=True, repr=False)
-    lengths: tuple[tuple[KeyPath, int], ...] = eqx.field(static=True, repr=False)
+    shapes: Shapes = eqx.field(static=True)
+    lengths: tuple[tuple[KeyPath, int], ...] = eqx.field(static=True)
 
 
 def _as_base(model: PyTree) -> Base:
@@ -97,6 +98,10 @@ class MuP(AbstractMultiplier):
     depth_alpha: Annotated[float, FRACTION] | None = eqx.field(
         default=None, static=True
     )
+
+    def _arguments(self) -> dict[str, Any]:
+        shapes = {path: jax.ShapeDtypeStruct(x, "f4") for path, x in self.base.shapes}
+        return {"base": tree_of(shapes)}
 
     def _growths(self, params: Params, model: PyTree) -> dict[KeyPath, _Growth]:
         shapes, lengths = dict(self.base.shapes), dict(self.base.lengths)

@@ -48,6 +48,9 @@ class Partition(AbstractGrouped[PartitionState]):
         }
         self.param_labels = as_labels(param_labels)
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"param_labels": self.param_labels.given}
+
     def _groups(self, params: Params, model: PyTree) -> list[Group]:
         labels = self.param_labels.of(model)
         members = {label: set() for label in self.transforms}

@@ -65,6 +65,15 @@ class Route(AbstractGrouped[RouteState]):
         self.default = None if default is ... else as_branch(self, default)
         self.has_default = default is not ...
 
+    def _arguments(self) -> dict[str, Any]:
+        routes = zip(self.selectors, self.optimizers, strict=True)
+        named = dict(zip(self.names, routes, strict=True))
+        return {
+            "routes": [named.pop(name) for name in self.names if name.isdecimal()],
+            "default": self.default if self.has_default else ...,
+            "named": named,
+        }
+
     def _groups(self, params: Params, model: PyTree) -> list[Group]:
         groups, left = [], frozenset(leaves(params))
         for i, selector in enumerate(self.selectors):

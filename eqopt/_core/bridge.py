@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
+from wadler_lindig import TextDoc
 
 from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
 from .arrays import cast_like, place_with, widen, working_dtype
@@ -113,6 +114,9 @@ class FromOptax(AbstractStage[Any]):
     @property
     def _title(self) -> str:
         return "Optax"
+
+    def __pdoc__(self, **options: Any) -> TextDoc:
+        return TextDoc("from_optax(<a transformation>)")
 
     def _hole(self, weights: Params) -> optax.MaskedNode | None:
         """`None`, unless the transformation takes that for a weight, as GaLore does."""

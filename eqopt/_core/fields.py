@@ -10,6 +10,7 @@ from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
+    ClassVar,
     TypeAlias,
     TypeVar,
     get_args,
@@ -24,11 +25,12 @@ from beartype.door import is_bearable
 from jaxtyping import Array, ArrayLike, Int, Real, TypeCheckError
 
 from .._typing import CONF
+from .source import call_of
 
 _Module = TypeVar("_Module", bound=eqx.Module)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Range:
     """The Python numbers that a field accepts, and how to say so."""
 
@@ -40,6 +42,9 @@ class Range:
     def __contains__(self, value: Any) -> bool:
         return self.low <= value <= self.high and value != self.excluded
 
+    def __repr__(self) -> str:
+        return self.text
+
 
 ANY = Range("a number")
 NON_NEGATIVE = Range("at least 0", 0)
@@ -47,14 +52,29 @@ POSITIVE = Range("greater than 0", 0, excluded=0)
 FRACTION = Range("in [0, 1]", 0, 1)
 DECAY = Range("in [0, 1)", 0, 1, excluded=1)
 
-Schedule: TypeAlias = Callable[[Int[Array, ""]], ArrayLike]
-Number: TypeAlias = float | Real[ArrayLike, ""]
+
+class _Named(type):
+    """A long annotation under a short name, which is what `help` then shows."""
+
+    kinds: tuple[type, ...]
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.kinds)  # beartype is not re-entrant
+
+
+def _named(name: str, *kinds: Any) -> type:
+    return _Named(name, (), {"kinds": kinds, "__module__": "builtins"})
+
 
 if TYPE_CHECKING:
+    Schedule: TypeAlias = Callable[[Int[Array, ""]], ArrayLike]
+    Number: TypeAlias = float | Real[ArrayLike, ""]
     # Callers may pass a schedule, but a rule only ever reads its value.
     _Hyper: TypeAlias = Any
 else:
-    _Hyper = Number | Schedule
+    Schedule = _named("Schedule", Callable)
+    Number = _named("Number", float, int, *get_args(Real[ArrayLike, ""]))
+    _Hyper = _named("Hyper", Number, Schedule)
 
 Hyper: TypeAlias = Annotated[_Hyper, ANY]
 """A hyperparameter: a Python number, a scalar array, or a schedule."""
@@ -114,7 +134,20 @@ def _advice(name: str, value: Any) -> str:
 
 
 class AbstractChecked(eqx.Module):
-    """A Module whose constructor checks each field against its annotation."""
+    """A Module whose constructor checks each field against its annotation.
+
+    Its `repr` is the call that builds it.
+    """
+
+    _prefix: ClassVar[str] = ""
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those of the constructor that are not kept as they came, for `repr`."""
+        return {}
+
+    def __pdoc__(self, **options: Any) -> Any:
+        name = self._prefix + type(self).__name__
+        return call_of(self, name, self._arguments(), options)
 
     def __check_init__(self) -> None:
         for name, (hint, bounds) in _annotations(type(self)).items():

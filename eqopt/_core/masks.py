@@ -19,6 +19,7 @@ from wadler_lindig import TextDoc
 from .._typing import KeyPath, PyTree
 from .layers import Reading, as_reading
 from .layout import lined_up
+from .source import source, tree_of
 from .trees import ancestor, leaves, quoted, trainable
 
 Paths = frozenset[KeyPath]
@@ -179,7 +180,8 @@ class _Constant:
 
     def __repr__(self) -> str:
         if not isinstance(self.value, slice):
-            return reprlib.repr(self.value.tolist())
+            is_known = isinstance(self.value, np.ndarray)
+            return source(self.value.tolist() if is_known else self.value)
         parts = self.value.start, self.value.stop, self.value.step
         return ":".join("" if x is None else str(x) for x in parts).removesuffix(":")
 
@@ -210,7 +212,8 @@ class _Indexed(AbstractSelector):
         return self.inner._roots(reading)
 
     def __repr__(self) -> str:
-        return f"{self.inner}[{', '.join(map(repr, self.index))}]"
+        inner = f"({self.inner})" if isinstance(self.inner, _Not) else self.inner
+        return f"{inner}[{', '.join(map(repr, self.index))}]"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -254,6 +257,15 @@ class Labels:
 
     source: tuple[tuple[KeyPath, Hashable], ...] | Callable[[PyTree], PyTree]
     argument: str
+
+    @property
+    def given(self) -> Any:
+        """The function or the tree, for `repr`."""
+        if callable(self.source):
+            return self.source
+        return tree_of(
+            {p: x.value if isinstance(x, _Constant) else x for p, x in self.source}
+        )
 
     def of(self, model: PyTree) -> dict[KeyPath, Any]:
         """The label of each trainable leaf."""
@@ -315,8 +327,7 @@ class _Flags(AbstractSelector):
         return found
 
     def __repr__(self) -> str:
-        source = self.labels.source
-        return f"mask({source!r})" if callable(source) else "mask(<tree of bools>)"
+        return source(self.labels.given)
 
 
 def is_uniform(mask: AbstractSelector) -> bool:

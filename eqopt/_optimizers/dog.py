@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
+from wadler_lindig import AbstractDoc, pdoc
 
 from .._core.fields import Number, resolve_schedules
 from .._core.scalars import saturated, scalar, total
@@ -50,6 +51,9 @@ class InitStep(AbstractChecked):
 
     kind: Literal["distance", "learning_rate", "heuristic"] = eqx.field(static=True)
     value: Positive
+
+    def __pdoc__(self, **options: Any) -> AbstractDoc:
+        return pdoc((self.kind, self.value), **options)
 
 
 def _as_init_step(x: tuple[str, Number] | InitStep) -> InitStep:
