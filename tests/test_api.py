@@ -7,6 +7,7 @@ from pathlib import Path
 import eqopt
 
 RECORD = Path(__file__).with_name("api.txt")
+BASES = [getattr(eqopt.extend, name) for name in eqopt.extend.__all__]
 
 
 class Opaque:
@@ -57,10 +58,11 @@ def lines(module):
         else:
             yield path
         if is_class:
-            # What every optimizer has is listed once, under its base.
-            base = eqopt.AbstractOptimizer
-            common = members(base) if x is not base and issubclass(x, base) else ()
-            yield from (path + line for line in sorted({*members(x)} - {*common}))
+            # What a public base has is listed once, under that base.
+            bases = [base for base in x.__mro__[1:] if base in BASES]
+            yield from (f"{path} < {base.__name__}" for base in bases[:1])
+            common = {line for base in bases for line in members(base)}
+            yield from (path + line for line in sorted({*members(x)} - common))
 
 
 def test_the_public_api_is_as_recorded():

@@ -54,7 +54,7 @@ class AbstractCombiner(AbstractTransform[Any]):
     takes_stacked: ClassVar[bool | None] = True
 
     @abc.abstractmethod
-    def shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
+    def _shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
         """How much of each gradient's unit vector the result has.
 
         A gradient of zero has zeros for its cosines, even with itself.
@@ -75,7 +75,7 @@ class AbstractCombiner(AbstractTransform[Any]):
         sizes = sqrt(jnp.diag(products))
         cosines = divide(products, jnp.outer(sizes, sizes))
         with jax.default_matmul_precision("highest"):
-            shares = divide(self.shares(cosines, sizes * peaks, context), sizes)
+            shares = divide(self._shares(cosines, sizes * peaks, context), sizes)
         return each(lambda g: (_column(shares, g) * g).sum(0), scaled), state
 
     def _check(self, grads: Updates, context: Context) -> None:
@@ -125,7 +125,7 @@ class PCGrad(AbstractCombiner):
     def init_state(self, context: InitContext) -> PCGradState:
         return PCGradState()
 
-    def shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
+    def _shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
         def projected(i: Array, x: Vector, key: Array) -> Vector:
             def project(x: Vector, j: Array) -> tuple[Vector, None]:
                 conflict = jnp.where(i == j, 0, jnp.minimum(0, cosines[j] @ x))
@@ -156,7 +156,7 @@ class ConFIG(AbstractCombiner):
         -5.00 -5.00
     """
 
-    def shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
+    def _shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
         cutoff = len(norms) * jnp.finfo(norms.dtype).eps
         x = jnp.linalg.pinv(cosines, cutoff, hermitian=True).sum(1)
         return x * divide(norms @ cosines @ x, x @ cosines @ x)
@@ -208,7 +208,7 @@ class UPGrad(AbstractCombiner):
     norm_eps: NonNegative = 1e-4
     reg_eps: Positive = 1e-4
 
-    def shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
+    def _shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
         total, identity = norm(norms), jnp.eye(len(norms), dtype=norms.dtype)
         parts = jnp.where(total**2 < self.norm_eps, 0, divide(norms, total))
         a = cosines * jnp.outer(parts, parts) + self.reg_eps * identity

@@ -91,7 +91,7 @@ MISTAKES = {
     "`b` has the label 'y'": lambda: step(
         eqopt.Partition({"x": OPT}, {"a": "x", "b": "y"})
     ),
-    "Take its mean": lambda: eqopt.make_step(lambda w: w, OPT)(
+    "take their mean": lambda: eqopt.make_step(lambda w: w, OPT)(
         jnp.ones(2), OPT.init(jnp.ones(2))
     ),
     "has_aux=True": lambda: eqopt.make_step(lambda w: (w, 1), OPT)(

@@ -13,11 +13,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import eqopt
-from tests.helpers import lenient
+from tests.helpers import assert_close, f32, mlp
+from tests.tools.dropout import KEY, by_hand, noisy
 
-from ..helpers import arrays, assert_close, f32, mlp
-
-KEY = jax.random.key(3)
 OPT = eqopt.ApplyIfFinite(eqopt.MultiSteps(eqopt.Adam(lambda n: 0.1 / (n + 1)), 2))
 
 
@@ -29,11 +27,6 @@ def batch(step):
     return np.random.default_rng(step).normal(size=(8, 2)).astype("f4")
 
 
-def noisy(model, x, key):
-    x = eqx.nn.Dropout(0.2)(x, key=key)
-    return jnp.mean((jax.vmap(model)(x)[:, 0] - x.sum(1)) ** 2)
-
-
 def square(w, target):
     return jnp.sum(abs(w - target) ** 2)
 
@@ -43,17 +36,8 @@ def test_it_equals_a_loop_written_with_optax_and_keeps_its_arguments():
     given = OPT.init(model)
     trained, _, history = fit(noisy, model, OPT, batch, steps=6, key=KEY, state=given)
     assert given.inner_state.gradient_step == 0
-
-    @eqx.filter_jit
-    def step(model, state, x, key):
-        value, grads = eqx.filter_value_and_grad(noisy)(model, x, key)
-        updates, state = lenient(tx.update)(grads, state)
-        return eqx.apply_updates(model, updates), state, value
-
-    state = tx.init(arrays(model))
-    for i in range(6):
-        model, state, value = step(model, state, batch(i), jax.random.fold_in(KEY, i))
-        assert_close(history["loss"][i], value, 1e-5)
+    model, values = by_hand(tx, model, map(batch, range(6)))
+    assert_close(history["loss"], values, 1e-5)
     assert_close(trained, model, 1e-5)
     assert history["step"].tolist() == [1, 2, 3, 4, 5, 6]
     assert_close(history["learning_rate"][1::2], [0.1, 0.05, 0.1 / 3])

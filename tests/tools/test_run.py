@@ -7,15 +7,10 @@ import pytest
 
 import eqopt
 from eqopt import SGD, run
-from tests.helpers import arrays, assert_close, f32, lenient, mlp
+from tests.helpers import assert_close, f32, mlp
+from tests.tools.dropout import KEY, by_hand, noisy
 
-KEY = jax.random.key(3)
 X = np.random.default_rng(0).normal(size=(5, 8, 2)).astype("f4")
-
-
-def noisy(model, x, key):
-    x = eqx.nn.Dropout(0.2)(x, key=key)
-    return jnp.mean((jax.vmap(model)(x)[:, 0] - x.sum(1)) ** 2)
 
 
 def bowl(w):
@@ -26,17 +21,8 @@ def bowl(w):
 def test_it_equals_a_loop_written_with_optax(batches):
     model, tx = mlp(), optax.adam(0.1)
     trained, _, history = run(noisy, model, eqopt.Adam(0.1), batches, steps=4, key=KEY)
-
-    @eqx.filter_jit
-    def step(model, state, x, key):
-        value, grads = eqx.filter_value_and_grad(noisy)(model, x, key)
-        updates, state = lenient(tx.update)(grads, state)
-        return eqx.apply_updates(model, updates), state, value
-
-    state = tx.init(arrays(model))
-    for i in range(4):
-        model, state, value = step(model, state, X[i], jax.random.fold_in(KEY, i))
-        assert_close(history["loss"][i], value, 1e-5)
+    model, values = by_hand(tx, model, X[:4])
+    assert_close(history["loss"], values, 1e-5)
     assert_close(trained, model, 1e-5)
     assert history["step"].tolist() == history["steps"].tolist() == [1, 2, 3, 4]
 
