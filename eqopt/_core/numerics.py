@@ -53,4 +53,4 @@ def bounded(x: Array, power: float = 2) -> Array:
         return lax.complex(bounded(x.real, power), bounded(x.imag, power))
     limit = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // power - 4))
     # The clamp comes last, or XLA stores the result instead of fusing it into each use.
-    return lax.clamp(-limit, x + 0 * x, limit)
+    return lax.clamp(-limit, x + (x - x), limit)

@@ -140,7 +140,17 @@ def _outside(optimizer: AbstractOptimizer[Any]) -> str | None:
     return None
 
 
+def _kinds(*trees: PyTree) -> list[Any]:
+    """One leaf of each type and dtype. Checking all would double a trace's time."""
+    found = jax.tree.leaves(trees)
+    return [*{(type(x), eqx.is_array(x) and x.dtype): x for x in found}.values()]
+
+
 @checked  # after the checks that name the leaf, and on the arrays that they pick out
+def _check_types(updates: Updates, state: OptState) -> None:
+    pass
+
+
 def _run(
     optimizer: AbstractOptimizer[Any],
     grads: Updates,
@@ -148,7 +158,9 @@ def _run(
     params: Params,
     call: Call,
 ) -> tuple[Updates, OptState]:
+    _check_types(_kinds(grads, params), _kinds(state))
     new = optimizer._apply(grads, state, params, call)
+    _check_types(*map(_kinds, new))
     check_reduced(grads, params, new, (params, state), _outside(optimizer))
     return new
 
