@@ -125,6 +125,18 @@ def test_the_forms_agree_on_runs_with_dropped_steps():
             assert_close(ends(*case), expected[name], 1e-5)
 
 
+def test_the_forms_of_rules_agree_also_after_a_huge_gradient():
+    def ends(name):
+        w, grads = problem(4)
+        grads[2]["w"] = 3e38 * jnp.sign(grads[2]["w"])
+        return run(getattr(eqopt, name)(0.1), w, grads, value=2.0)
+
+    names = "Adan", "DAdaptAdamW", "LAMB", "Momo", "MomoAdam", "Prodigy"
+    expected = [*map(ends, names)]
+    with as_on("cuda"):
+        assert_close([*map(ends, names)], expected)
+
+
 def test_a_dropped_step_has_no_derivative_and_runs_no_callback():
     def moved(rate, g):
         opt = eqopt.ApplyIfFinite(eqopt.Adam(rate))

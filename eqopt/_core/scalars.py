@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._typing import PyTree
 from .arrays import working_dtype
+from .branches import anywhere
+from .numerics import bounded
 from .trees import each
 
 
@@ -27,6 +30,44 @@ def total(fn: Callable[..., Array], tree: PyTree, *rest: PyTree) -> Float[Array,
     """The sum of `fn`'s real elements over the leaves that `tree` has."""
     sums = jax.tree.leaves(each(lambda *xs: jnp.sum(fn(*xs)), tree, *rest))
     return saturated(sum(sums, jnp.zeros((), jnp.float32)))
+
+
+def two_totals(xs: PyTree, ys: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The sums of two real trees that are alike.
+
+    An accelerator updates a state in place only if it goes into at most one sum, so
+    there the two are the parts of one complex sum.
+    """
+
+    def pair(x: Array, y: Array) -> Array:
+        dtype = jnp.result_type(x, y)
+        return lax.complex(x.astype(dtype), y.astype(dtype)).sum()
+
+    def paired() -> tuple[Array, Array]:
+        both = sum(jax.tree.leaves(each(pair, xs, ys)), jnp.zeros((), jnp.complex64))
+        return saturated(both.real), saturated(both.imag)
+
+    return lax.platform_dependent(
+        cpu=lambda: (total(jnp.asarray, xs), total(jnp.asarray, ys)), default=paired
+    )
+
+
+def bounded_total(
+    fn: Callable[..., Array], grads: PyTree, *rest: PyTree
+) -> Float[Array, ""]:
+    """`total` of an `fn` that is linear in the gradients, which are first `bounded`.
+
+    A CPU would store them to sum them, so it clamps only if the plain sum is huge.
+    """
+
+    def clamped() -> Array:
+        return total(lambda grad, *xs: fn(bounded(grad), *xs), grads, *rest)
+
+    def look_again() -> Array:
+        plain = total(fn, grads, *rest)
+        return lax.cond(anywhere(~(abs(plain) < 2.0**30)), clamped, lambda: plain)
+
+    return lax.platform_dependent(cpu=look_again, default=clamped)
 
 
 def inner_product(x: Array, y: Array) -> Array:

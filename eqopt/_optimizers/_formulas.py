@@ -61,6 +61,23 @@ def capped_sum(total: Array) -> Array:
     return jnp.minimum(total, jnp.finfo(total.dtype).max / 4)
 
 
+def stored(tree: PyTree) -> PyTree:
+    """`tree`, which an accelerator writes out before anything reads it.
+
+    A kernel that went on to take a norm would have to copy the state that it updates.
+    """
+    return lax.platform_dependent(
+        tree, cpu=lambda x: x, default=lax.optimization_barrier
+    )
+
+
+def overwriting(old: Array, new: Array, t: Array) -> Array:
+    """`new`. An accelerator writes it over `old` only if it seems to depend on that."""
+    return lax.platform_dependent(
+        cpu=lambda: new, default=lambda: jnp.where(t > 0, new, old)
+    )
+
+
 def componentwise(fn: Callable[..., Any], x: Array, *rest: PyTree) -> Any:
     """`fn(x, *rest)`, taking a complex number as two real ones."""
     if not jnp.iscomplexobj(x):

@@ -19,7 +19,7 @@ from ..extend import (
     ema,
     mask_field,
 )
-from ._formulas import divide_by_root
+from ._formulas import divide_by_root, overwriting
 
 
 class AdanState(AbstractCountedState):
@@ -52,7 +52,7 @@ class AbstractAdan(AbstractLeafwise[AdanState]):
         n = ema(state.n, abs2(grad + (1 - self.b2) * change), self.b3)
         mean = debias(m, self.b1, leaf.t) + (1 - self.b2) * debias(v, self.b2, leaf.t)
         u = divide_by_root(mean, debias(n, self.b3, leaf.t), self.eps, self.eps_root)
-        return u, AdanState(m, v, n, grad)
+        return u, AdanState(m, v, n, overwriting(state.g, grad, leaf.t))
 
 
 class Adan(AbstractAdan, AbstractRule[AdanState]):

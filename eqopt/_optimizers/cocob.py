@@ -71,21 +71,19 @@ class COCOB(AbstractRule[COCOBState]):
         fraction = divide(state.cumulative_gradients, limit)
         return fraction * (1 + divide(state.reward, state.scale))
 
-    def _bet(
-        self, c: Array, weight: Array, state: COCOBState
-    ) -> tuple[Array, COCOBState]:
-        # The weight is the start plus the last bet, so an edit moves the start.
+    def _bet(self, c: Array, state: COCOBState) -> tuple[Array, COCOBState]:
+        # Only the change in the bet is applied, so an edit to the weight survives.
         last = self._stake(state)
         theta = state.cumulative_gradients - c
         scale = jnp.maximum(state.scale, jnp.abs(c))
         total = state.subgradients + jnp.abs(c)
         reward = capped_sum(jnp.maximum(state.reward - c * last, 0))
-        state = COCOBState(weight - last, theta, scale, total, reward)
+        state = COCOBState(state.init_particles, theta, scale, total, reward)
         return self._stake(state) - last, state
 
     def direction(
         self, grad: Array, state: COCOBState, leaf: Leaf
     ) -> tuple[Step, COCOBState]:
         c = (self.learning_rate * coupled(grad, leaf)).astype(grad.dtype)
-        update, state = componentwise(self._bet, c, leaf.param, state)
+        update, state = componentwise(self._bet, c, state)
         return as_step(update, self.learning_rate), state

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.fields import Number, Schedule
-from .._core.scalars import inner_product, saturated, total
+from .._core.scalars import inner_product, saturated, two_totals
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
@@ -88,13 +88,14 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
 
         b1, b2 = self._betas(state.count)
         b3, rate = b2**0.5, self._rate(state.estim_lr, state.count, context.t)
-        past = total(agreement, grads, state.grad_sum, state.exp_avg_sq)
+        grad_sum = each(lambda g, s: ema(s, rate * g, b3), grads, state.grad_sum)
+        terms = each(agreement, grads, state.grad_sum, state.exp_avg_sq)
+        past, size = two_totals(terms, each(jnp.abs, grad_sum))
         numerator = ema(state.numerator_weighted, rate * past, b3)
         numerator = saturated(numerator)
         mean = each(momentum, grads, state.exp_avg, context.ages)
         square = each(lambda g, v: ema(v, abs2(g), b2), grads, state.exp_avg_sq)
-        grad_sum = each(lambda g, s: ema(s, rate * g, b3), grads, state.grad_sum)
-        estimate = divide(numerator, (1 - b3) * total(jnp.abs, grad_sum))
+        estimate = divide(numerator, (1 - b3) * size)
         distance = jnp.maximum(state.estim_lr, estimate)
         # The rate is inside the momentum, which goes on when the rate is zero.
         directions = each(lambda m, v: divide_by_root(m, v, self.eps), mean, square)

@@ -13,7 +13,7 @@ from ..extend import (
     Step,
     mask_field,
 )
-from ._formulas import coupled
+from ._formulas import coupled, stored
 from .adam import adam
 
 
@@ -64,7 +64,8 @@ class LAMB(AbstractRule[LAMBState]):
     def direction(
         self, grad: Array, state: LAMBState, leaf: Leaf
     ) -> tuple[Step, LAMBState]:
-        u, mu, nu = adam(grad, state, leaf.t, self.b1, self.b2, self.eps, self.eps_root)
+        found = adam(grad, state, leaf.t, self.b1, self.b2, self.eps, self.eps_root)
+        u, mu, nu = stored(found)
         ratio = trust_ratio(coupled(u, leaf), leaf.param)
         decay = None if leaf.weight_decay is None else ratio * leaf.weight_decay
         return Step(ratio * u, self.learning_rate, decay), LAMBState(mu, nu)

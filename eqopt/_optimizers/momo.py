@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.scalars import scalar
+from .._core.numerics import bounded
+from .._core.scalars import bounded_total, inner_product, scalar, two_totals
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
@@ -23,7 +24,6 @@ from ..extend import (
     abs2,
     debias,
     divide,
-    dot,
     each,
     ema,
     real_zeros_like,
@@ -60,6 +60,7 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
     adapt_lower_bound: eqx.AbstractVar[bool]
 
     flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False  # each use does
     # The step solves a problem in which every weight decays alike.
     mask: ClassVar[None] = None
 
@@ -79,8 +80,9 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
         """The steps and the scalars. The averages' weights add up to `mass`."""
         weights, rate = context.weights, self.learning_rate
         barf = ema(state.barf, context.objective.value, decay)
-        gamma = ema(state.gamma, dot(grads, weights), decay)
-        here, slope = dot(mean, weights), dot(mean, directions)
+        gamma = ema(state.gamma, bounded_total(inner_product, grads, weights), decay)
+        terms = (each(inner_product, mean, x) for x in (weights, directions))
+        here, slope = two_totals(*terms)
         shrink = 1 + rate * self.weight_decay
         height = shrink * (barf - gamma) + here
         bound = self.lower_bound
@@ -139,7 +141,7 @@ class Momo(_AbstractMomo[MomoState]):
         self, grads: Updates, state: MomoState, context: Context
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
-        mean = each(lambda g, m: ema(m, g, decay), grads, state.exp_avg)
+        mean = each(lambda g, m: ema(m, bounded(g), decay), grads, state.exp_avg)
         steps, scalars = self._model_step(grads, mean, mean, state, context, decay, 1)
         return steps, MomoState(mean, *scalars)
 
@@ -192,8 +194,9 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         def direction(m: Array, v: Array, t: Array) -> Array:
             return divide_by_root(m, debias(v, self.b2, t), self.eps)
 
-        mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
-        square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
+        clamped = each(bounded, grads)
+        mean = each(lambda g, m: ema(m, g, self.b1), clamped, state.exp_avg)
+        square = each(lambda g, v: ema(v, abs2(g), self.b2), clamped, state.exp_avg_sq)
         directions = each(direction, mean, square, context.ages)
         steps, scalars = self._model_step(
             grads, mean, directions, state, context, self.b1, 1 - self.b1**context.t

@@ -1,11 +1,12 @@
+from typing import ClassVar
+
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.fields import Number, Schedule
 from .._core.numerics import bounded
-from .._core.scalars import saturated, total
+from .._core.scalars import bounded_total, inner_product, saturated, total
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
@@ -20,7 +21,6 @@ from ..extend import (
     Updates,
     abs2,
     divide,
-    dot,
     each,
     ema,
     mask_field,
@@ -82,6 +82,8 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
     safeguard_warmup: bool = eqx.field(default=False, static=True)
     weight_decay_mask: Mask = mask_field()
 
+    bounds_gradients: ClassVar[bool] = False  # each use does
+
     def init_state(self, context: InitContext) -> ProdigyState:
         weights = context.weights
         return ProdigyState(params0=weights, **self._fresh(weights))
@@ -94,11 +96,15 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
             own = divide(self._rate(d, state.count, t), rate)
             return own * divide(m, sqrt(v) + distance * self.eps)
 
+        def agreement(grad: Array, start: Array, weight: Array) -> Array:
+            return inner_product(grad, start - weight)
+
         (b1, b2), d = self._betas(state.count), state.estim_lr
         b3 = b2**0.5 if self.beta3 is None else self.beta3
         rate, growth = self._rate(d, state.count, context.t), d / self.estim_lr0
-        back = jax.tree.map(jnp.subtract, state.params0, context.weights)
-        numerator = b3 * state.numerator_weighted + growth * rate * dot(grads, back)
+        past = bounded_total(agreement, grads, state.params0, context.weights)
+        grads = each(bounded, grads)
+        numerator = b3 * state.numerator_weighted + growth * rate * past
         numerator = saturated(numerator)
         share = growth * (d if self.safeguard_warmup else rate)
         grad_sum = each(lambda g, s: b3 * s + share * g, grads, state.grad_sum)
