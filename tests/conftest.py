@@ -66,6 +66,13 @@ def _platform(request):
 
 
 @pytest.fixture
+def usual_promotion():
+    """For users' programs, which rely on JAX's defaults."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

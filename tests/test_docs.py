@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -25,10 +24,8 @@ def blocks(page, language="python"):
 
 
 @pytest.fixture(autouse=True)
-def _as_a_reader_runs_it(tmp_path, monkeypatch):
+def _as_a_reader_runs_it(tmp_path, monkeypatch, usual_promotion):
     monkeypatch.chdir(tmp_path)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 @pytest.mark.parametrize(
