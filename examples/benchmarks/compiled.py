@@ -19,6 +19,7 @@ import harness
 import hlo
 import steps
 import zoo
+from eqopt import select
 
 
 @functools.cache
@@ -90,7 +91,25 @@ def recipes(params):
     for dtype, twin in ("bfloat16", optax.adamw(1e-3)), ("int8", None):
         opt = eqopt.StochasticRounding(eqopt.CompressState(adamw, dtype))
         found[f"AdamW, {dtype} state"] = opt, twin, narrow
+    opt = eqopt.CompressState(adamw, "int8", group_size=64)
+    found["the same, groups of 64"] = eqopt.StochasticRounding(opt), None, narrow
     return found
+
+
+def multiplied(params):
+    """The blocks stacked for `scan`, and AdamW on them with each kind of factor."""
+    depth, adamw = len(params["blocks"]), eqopt.AdamW(1e-3)
+    blocks = jax.tree.map(
+        lambda x: x.update(shape=(depth, *x.shape)), params["blocks"][0]
+    )
+    groups = {select.path("embed"): 10.0, select.path("blocks"): 0.5}
+    layers = {select.path("blocks"): 0.9 ** jnp.arange(float(depth))}
+    return params | {"blocks": blocks}, {
+        "none": adamw,
+        "a number for each group": eqopt.Multiply(adamw, groups),
+        "a rate for each layer": eqopt.Multiply(adamw, layers),
+        "and a decay": eqopt.Multiply(adamw, layers, weight_decay=layers),
+    }
 
 
 def main(argv=None):
@@ -98,6 +117,7 @@ def main(argv=None):
     params = harness.shapes(*(8, 1, 8) if quick else harness.GPT2_SMALL)
     devices = (lambda n: jax.devices()[:n]) if quick else h100s
     show = functools.partial(harness.show, device="CPU" if quick else "H100, not run")
+    cpu = jax.devices()[:1]
     first = slice(2, 3) if quick else slice(None)
 
     rows = []
@@ -114,6 +134,13 @@ def main(argv=None):
         ours, theirs = (figures(opt, block, devices(1)) for opt in zoo.built(*pair))
         rows.append([name, ours[0] / theirs[0], *joined([ours, theirs])])
     show("One block: eqopt / Optax", ["optimizer", "ratio", *columns], rows)
+
+    stacked, opts = multiplied(params)
+    rows = [
+        [name, *(f"{figures(opt, stacked, on)[0]:.2f}" for on in (cpu, devices(1)))]
+        for name, opt in opts.items()
+    ]
+    show("Multiply(AdamW): bytes a parameter", ["factors", "CPU", "H100"], rows)
 
     rows = []
     for name in ["AdamW", "finite check, clip, AdamW", "Muon"][first]:

@@ -59,19 +59,28 @@ def flatten(n, repeats):
 
 
 def growth(sizes):
+    """`sizes` says how often to compile for each number of leaves."""
     opts = {**OPTIMIZERS, "x + 1": ADD_ONE}
     del opts["optax.flatten"]
     rows = []
-    for name, opt in opts.items():
-        for n in sizes:
-            params = small_leaves(n)
-            r = afresh({name: opt}, params, calls=1, rounds=1)[name]
-            held = (r.temp_bytes + r.state_bytes) * harness.size(params)
-            times = r.trace_seconds, r.compile_seconds - r.trace_seconds
-            rows.append([name, n, *(1e3 * x / n for x in times), round(held / n)])
+    for n, repeats in sizes.items():
+        params = small_leaves(n)
+        runs = [afresh(opts, params, calls=1, rounds=1) for _ in range(repeats)]
+        for name in opts:
+            times = [
+                (
+                    1e3 * r[name].trace_seconds / n,
+                    1e3 * (r[name].compile_seconds - r[name].trace_seconds) / n,
+                    r[name].compile_seconds / r["optax.adamw"].compile_seconds,
+                )
+                for r in runs
+            ]
+            held = runs[0][name].temp_bytes + runs[0][name].state_bytes
+            held *= harness.size(params) / n
+            rows.append([name, n, *np.median(times, 0), round(held)])
     harness.show(
         "The cost of a leaf, as their number grows",
-        ["", "leaves", "tracing ms", "XLA ms", "state and temp B"],
+        ["", "leaves", "tracing ms", "XLA ms", "over optax.adamw's", "state, temp B"],
         rows,
     )
 
@@ -129,7 +138,7 @@ def importing(runs):
 def main(argv=None):
     quick = harness.is_quick(__doc__, argv)
     flatten(*(4, 1) if quick else (1000, 3))
-    growth([4] if quick else [300, 3000])
+    growth({4: 1} if quick else {300: 3, 3000: 1})
     describe(1 if quick else 80)
     if not quick:
         importing(7)
