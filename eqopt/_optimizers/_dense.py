@@ -48,5 +48,5 @@ def accuracy(weights: Params) -> str:
     bits = min((jnp.finfo(w.dtype).bits for w in jax.tree.leaves(weights)), default=64)
     if bits == 64:
         return ""
-    digits = "3 or 4" if bits == 32 else "1 or 2"
-    return f"; expect {digits} digits from {bits} bits, and 7 from float64"
+    digits = "4 or 5" if bits == 32 else "at most 3"
+    return f"; expect {digits} digits from {bits} bits, and 6 or 7 from 64"

@@ -85,7 +85,7 @@ class GaussNewton(AbstractTreeRule[GaussNewtonState]):
     For residuals that are sampled afresh at each step, SPRING is
     `GaussNewton(1e-3, 0.99, max_norm=0.03)`, and MinSR is that without momentum.
 
-    Use float64, in which a small PDE is solved to about 7 digits; float32 gives 3 or 4.
+    Use float64, in which a small PDE is solved to 6 or 7 digits; float32 gives 4 or 5.
     Map the residuals over their points with `pointwise`, which makes $J$ far cheaper.
     It reads the extra argument `residual_fn`, which `make_step` passes, and not the
     gradients, so no stage may come before it. A derivative holds $d$ constant.

@@ -26,6 +26,7 @@ from ..extend import (
 )
 from ._dense import Vector, accuracy, as_vector, in_bytes, measure, product
 
+_FIRST_STEP = 0.1
 _ZOOM = optax.scale_by_zoom_linesearch(30, initial_guess_strategy="one")
 
 
@@ -60,7 +61,7 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
     as the identity. When a search finds no lower loss, $H$ starts again from a step
     along the gradient. If that fails too, the weights stay until the loss changes.
 
-    Use float64, in which a small PDE is solved to about 7 digits; float32 gives 3 or 4.
+    Use float64, in which a small PDE is solved to 6 or 7 digits; float32 gives 4 or 5.
     The search needs the extra arguments `value`, `grad` and `value_fn`, which
     `make_step` passes. A derivative through a step holds $H$ and the length constant.
 
@@ -122,9 +123,11 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
         value, g = objective.value.astype(w.dtype), padded(objective.grad)
         value, g, w = lax.stop_gradient((value, g, w))
         u = padded(moving(whole))
-        # The identity knows nothing of the loss's scale, so try at most a unit step.
+        # The identity knows nothing of the loss's scale, and a long step can land in
+        # another basin. The search lengthens one that is too short.
         is_fresh = (state.count == 0) | (state.failures > 0)
-        first = lax.stop_gradient(jnp.where(is_fresh, 1 / jnp.maximum(1, norm(u)), 1))
+        first = jnp.where(is_fresh, _FIRST_STEP / jnp.maximum(_FIRST_STEP, norm(u)), 1)
+        first = lax.stop_gradient(first)
         # The same search would fail again, and one along zero ends at once.
         is_stuck = (state.failures > 1) & (value == state.value)
         is_stuck &= jnp.all(g == as_vector(state.grad)[0])

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import eqopt
+import equations
 from eqopt import GaussNewton, SSBroyden, SumOfSquares
 from tests.helpers import assert_close, sampled
 
@@ -356,7 +357,21 @@ def test_describe_states_the_memory_and_the_accuracy():
         return str(eqopt.describe(opt, jax.ShapeDtypeStruct((1000,), dtype)))
 
     assert "dense, 8 MB\n" in table(SSBroyden(), "float64")
-    assert "4 MB; expect 3 or 4 digits" in table(SSBroyden(), "float32")
+    assert "4 MB; expect 4 or 5 digits" in table(SSBroyden(), "float32")
     assert "8 kB a residual" in table(GaussNewton(), "float64")
     free = GaussNewton(matrix_free=True, max_size=1)
     assert "matrix-free; expect" in table(free, "float32")
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize(
+    ("solver", "steps", "bound"),
+    [("SSBroyden", 3000, 1e-6), ("GaussNewton", 500, 3e-6)],
+)
+def test_the_median_error_on_the_poisson_problem(solver, steps, bound):
+    problem = equations.poisson()
+    vmap = eqopt.pointwise if solver == "GaussNewton" else jax.vmap
+    loss = SumOfSquares(lambda w: problem.residuals(w, vmap))
+    starts = map(problem.start, range(5))
+    ends = [eqopt.run(loss, w, SOLVERS[solver], steps=steps)[0] for w in starts]
+    assert np.median([problem.error(w) for w in ends]) <= bound
