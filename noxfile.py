@@ -23,6 +23,7 @@ BENCHMARKS = [
     "race",
     "loops",
     "watching",
+    "solvers",
 ]
 CORE = [
     "tests/clients",
