@@ -46,6 +46,7 @@ nav:
       - optax.md
       - pytorch.md
   - Guides:
+      - science.md
       - finetuning.md
       - rl.md
       - scanned.md

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,6 +27,8 @@ def blocks(page, language="python"):
 @pytest.fixture(autouse=True)
 def _as_a_reader_runs_it(tmp_path, monkeypatch, usual_promotion):
     monkeypatch.chdir(tmp_path)
+    yield
+    jax.config.update("jax_enable_x64", False)  # which a page may turn on
 
 
 @pytest.mark.parametrize(

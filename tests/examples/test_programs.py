@@ -55,8 +55,9 @@ def test_hypergradient():
 
 
 def test_pinn(x64):
-    after_adam, after_lbfgs = pinn.main(steps=200)
-    assert after_lbfgs < min(after_adam / 10, 1e-3)
+    errors = pinn.main(steps=400)
+    assert errors["LBFGS"] < min(errors["Adam"] / 10, 1e-3)
+    assert max(errors["SSBroyden"], errors["GaussNewton"]) < 1e-6
 
 
 def test_own_optimizer(capsys):
