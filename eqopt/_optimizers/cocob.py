@@ -69,7 +69,8 @@ class COCOB(AbstractRule[COCOBState]):
     def _stake(self, state: COCOBState) -> Array:
         limit = jnp.maximum(state.subgradients + state.scale, self.alpha * state.scale)
         fraction = divide(state.cumulative_gradients, limit)
-        return fraction * (1 + divide(state.reward, state.scale))
+        # It ends in a division, so that XLA stores the stake, and not its two factors.
+        return divide(fraction, divide(state.scale, state.scale + state.reward))
 
     def _bet(self, c: Array, state: COCOBState) -> tuple[Array, COCOBState]:
         # Only the change in the bet is applied, so an edit to the weight survives.

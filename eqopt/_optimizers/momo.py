@@ -24,6 +24,7 @@ from ..extend import (
     abs2,
     debias,
     divide,
+    dot,
     each,
     ema,
     real_zeros_like,
@@ -60,7 +61,6 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
     adapt_lower_bound: eqx.AbstractVar[bool]
 
     flattenable: ClassVar[bool] = True
-    bounds_gradients: ClassVar[bool] = False  # each use does
     # The step solves a problem in which every weight decays alike.
     mask: ClassVar[None] = None
 
@@ -69,7 +69,7 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
 
     def _model_step(
         self,
-        grads: Updates,
+        agreement: Array,
         mean: PyTree,
         directions: Updates,
         state: MomoState | MomoAdamState,
@@ -77,10 +77,14 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
         decay: Any,
         mass: Any,
     ) -> tuple[PyTree, list[Array]]:
-        """The steps and the scalars. The averages' weights add up to `mass`."""
+        """The steps and the scalars.
+
+        `agreement` is the inner product of the gradients and the weights, and the
+        averages' weights add up to `mass`.
+        """
         weights, rate = context.weights, self.learning_rate
         barf = ema(state.barf, context.objective.value, decay)
-        gamma = ema(state.gamma, bounded_total(inner_product, grads, weights), decay)
+        gamma = ema(state.gamma, agreement, decay)
         terms = (each(inner_product, mean, x) for x in (weights, directions))
         here, slope = two_totals(*terms)
         shrink = 1 + rate * self.weight_decay
@@ -133,6 +137,8 @@ class Momo(_AbstractMomo[MomoState]):
     weight_decay: NonNegative = 0.0
     adapt_lower_bound: bool = eqx.field(default=False, static=True)
 
+    bounds_gradients: ClassVar[bool] = False  # each use does
+
     def init_state(self, context: InitContext) -> MomoState:
         weights = context.weights
         return MomoState(jax.tree.map(zeros_like, weights), *self._scalars(weights))
@@ -142,7 +148,10 @@ class Momo(_AbstractMomo[MomoState]):
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
         mean = each(lambda g, m: ema(m, bounded(g), decay), grads, state.exp_avg)
-        steps, scalars = self._model_step(grads, mean, mean, state, context, decay, 1)
+        agreement = bounded_total(inner_product, grads, context.weights)
+        steps, scalars = self._model_step(
+            agreement, mean, mean, state, context, decay, 1
+        )
         return steps, MomoState(mean, *scalars)
 
 
@@ -194,11 +203,11 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         def direction(m: Array, v: Array, t: Array) -> Array:
             return divide_by_root(m, debias(v, self.b2, t), self.eps)
 
-        clamped = each(bounded, grads)
-        mean = each(lambda g, m: ema(m, g, self.b1), clamped, state.exp_avg)
-        square = each(lambda g, v: ema(v, abs2(g), self.b2), clamped, state.exp_avg_sq)
+        mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
+        square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
         directions = each(direction, mean, square, context.ages)
+        agreement, mass = dot(grads, context.weights), 1 - self.b1**context.t
         steps, scalars = self._model_step(
-            grads, mean, directions, state, context, self.b1, 1 - self.b1**context.t
+            agreement, mean, directions, state, context, self.b1, mass
         )
         return steps, MomoAdamState(mean, square, *scalars)
