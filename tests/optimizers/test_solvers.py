@@ -363,12 +363,20 @@ def test_describe_states_the_memory_and_the_accuracy():
     assert "matrix-free; expect" in table(free, "float32")
 
 
+@pytest.fixture
+def optimized():
+    """For a test whose time is in running a program, not in compiling it."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.mark.whole
 @pytest.mark.parametrize(
     ("solver", "steps", "bound"),
     [("SSBroyden", 3000, 1e-6), ("GaussNewton", 500, 3e-6)],
 )
-def test_the_median_error_on_the_poisson_problem(solver, steps, bound):
+def test_the_median_error_on_the_poisson_problem(solver, steps, bound, optimized):
     problem = equations.poisson()
     vmap = eqopt.pointwise if solver == "GaussNewton" else jax.vmap
     loss = SumOfSquares(lambda w: problem.residuals(w, vmap))
