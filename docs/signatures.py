@@ -8,6 +8,8 @@ import griffe
 
 class Signatures(griffe.Extension):
     def on_class(self, *, cls: griffe.Class, **_: object) -> None:
+        if cls.name.startswith("_"):
+            return
         real = pkgutil.resolve_name(cls.path)
         if inspect.isabstract(real) or "__call__" in cls.members and not cls.bases:
             return
