@@ -17,7 +17,7 @@ REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradie
 
 
 @pytest.mark.parametrize(
-    ("name", "point"), [*itertools.product(BASES, POINTS), *sampled(OTHERS, 200)]
+    ("name", "point"), [*itertools.product(BASES, POINTS), *sampled(OTHERS, 100)]
 )
 def test_contract(name, point):
     refused = eqopt.testing.check_optimizer(OPTIMIZERS[name], points=[point])

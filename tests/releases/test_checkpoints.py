@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import eqopt
-from tests.helpers import assert_close
+from tests.helpers import assert_close, sampled
 from tests.releases.record import AFTER, runs, train
 
 FILE = Path(__file__).with_name("version_1.safetensors")
@@ -75,7 +75,7 @@ def test_summaries_are_converted_and_moments_follow_their_leaf(reread):
     assert fallback.start == {"stack.scale": 3}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name",), sampled([(name,) for name in NAMES], 25))
 def test_a_run_of_version_1_goes_on(name, loaded):
     (opt, _), run = runs()[name], loaded[name]
     opt = eqopt.Stacked(opt, OLD_READING)

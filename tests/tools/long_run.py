@@ -42,7 +42,7 @@ def batch(step):
 
 def loss(model, x, key=None):
     x = x if key is None else eqx.nn.Dropout(0.1)(x, key=key)
-    return jnp.mean((jnp.tanh(x @ model["w"] + model["b"]) - 0.5) ** 2)
+    return jnp.mean((jnp.tanh(x @ model["w"] + model["b"][None]) - 0.5) ** 2)
 
 
 def fit(steps, **options):

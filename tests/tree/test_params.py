@@ -31,7 +31,7 @@ def names(opt):
         (eqopt.Freeze(eqopt.SGD(0.1, 0.9), select.path("b.0")), "- a b1"),
         (
             eqopt.MultiSteps(eqopt.Masked(optax.trace(0.9), select.matrices), 2),
-            "- - a a b0 b1 - - - -",
+            "- - a a b0 b1 - - - - -",
         ),
         (
             eqopt.Route((select.matrices, eqopt.Trace(0.9)), default=optax.trace(0.9)),
