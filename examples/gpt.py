@@ -16,6 +16,9 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, UInt8
 VOCABULARY = 256
 CONTEXT = 64
 BATCH_SIZE = 16
+# Plays in the public domain: the first half of "Tiny Shakespeare", which Andrej
+# Karpathy put together for char-rnn. Unlike Python's help, it is the same everywhere.
+SHAKESPEARE = Path(__file__).with_name("shakespeare.txt")
 
 
 def linear(layer: eqx.nn.Linear, x: Float[Array, "time a"]) -> Float[Array, "time b"]:

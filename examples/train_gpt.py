@@ -12,9 +12,12 @@ from eqopt import select
 
 
 def recipe(steps: int) -> eqopt.AbstractOptimizer:
-    """The winner of benchmarks/race.py, behind a clip and a check for NaN."""
-    lr = eqopt.schedules.WarmupCosine(0.04, steps // 10, steps)
-    opt = eqopt.NorMuon(lr, views={select.path("head"): None})
+    """The winner by time of benchmarks/race.py, behind a check for NaN."""
+    lr = eqopt.schedules.WarmupStableDecay(0.064, 0, steps, decay_steps=0.6 * steps)
+    views = {select.path("*.qkv"): eqopt.View(split=3)}
+    muon = eqopt.NorMuon(lr, momentum=0.8, weight_decay=0.1, views=views)
+    hidden = select.path("blocks") & select.matrices
+    opt = eqopt.Route((hidden, muon), default=eqopt.Adam(lr, b1=0.8, b2=0.95))
     return eqopt.ApplyIfFinite(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), opt))
 
 

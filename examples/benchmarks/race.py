@@ -1,137 +1,173 @@
-"""A race to tuned AdamW's held-out loss on the example model. Needs matplotlib."""
+"""A race to tuned AdamW's held-out loss on the example transformer.
 
+The tuned settings are in race_settings.json. Delete an entry to search for it again.
+A race that is stopped resumes from race_runs.jsonl, which it removes at its end.
+"""
+
+import dataclasses
 import functools
-import itertools
-import sys
-import time
+import json
+import math
+import statistics
 from pathlib import Path
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
-from matplotlib.figure import Figure
-
-import eqopt
 import harness
-from eqopt import schedules, select
+import race_trials as trials
+from race_entrants import ABLATIONS, ENTRANTS, FRUGAL
 
-sys.path.append(str(Path(__file__).parents[1]))
-import gpt  # noqa: E402
-
-HEAD = {select.path("head"): None}
-# Each optimizer as a function of its schedule, and the rate at which its search starts.
-RUNNERS = {
-    "AdamW": (lambda lr: eqopt.AdamW(lr, b2=0.95), 4e-3),
-    "schedule-free AdamW": (
-        lambda lr: eqopt.ScheduleFree(eqopt.AdamW(lr, b1=0.0, b2=0.95)),
-        8e-3,
-    ),
-    "Muon": (lambda lr: eqopt.Muon(lr, views=HEAD), 2e-2),
-    "NorMuon": (lambda lr: eqopt.NorMuon(lr, views=HEAD), 2e-2),
-    "SOAP": (lambda lr: eqopt.SOAP(lr, views=HEAD), 4e-3),
-    "Shampoo": (lambda lr: eqopt.Shampoo(lr, views=HEAD), 4e-3),
-    "Kron": (lambda lr: eqopt.Kron(lr, views=HEAD), 2e-3),
-}
+EVERYONE = ENTRANTS | FRUGAL | ABLATIONS
+SETTINGS = Path(__file__).with_name("race_settings.json")
+TUNING_SEED = 0
+# What is tuned again for the long run, starting from the short run's settings.
+RETUNED = "rate", "decay", "floor"
 
 
-@eqx.filter_jit(donate="all-except-first")
-def step(fixed, model, state):
-    opt, batch = fixed  # the rate is an array, so one compilation serves the search
-    return opt.step(eqx.filter_grad(gpt.loss)(model, batch), model, state)
+def arrival(loss, target, start, longest=15):
+    """The tenths of AdamW's steps at which `loss(tenths)` falls to `target`, or NaN.
+
+    Each length is a run of its own, with the whole schedule. Between two it is linear.
+    """
+    n = start
+    while loss(n) > target:
+        if (n := n + 1) > longest:
+            return math.nan
+    while n > 1 and loss(n - 1) <= target:
+        n -= 1
+    return n if n == 1 else n - (target - loss(n)) / (loss(n - 1) - loss(n))
 
 
-def run(name, rate, seed, *, steps, every, size):
-    """Rows of step, seconds and held-out loss. Only the steps are timed."""
-    peak, warmup = jnp.float32(rate), steps // 10
-    if name.startswith("schedule-free"):
-        lr = schedules.WarmupConstant(0.0, peak, warmup)
-    else:
-        lr = schedules.WarmupCosine(peak, warmup, steps)
-    opt = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), RUNNERS[name][0](lr))
-    train, held_out = gpt.load_data()
-    model = gpt.GPT(**size, key=jax.random.key(seed))
-    state, batches = opt.init(model), gpt.batches(train, seed=seed)
-    spare = jax.tree.map(jnp.copy, (model, state))
-    jax.block_until_ready(step((opt, next(batches)), *spare))
-
-    rows, seconds = [], 0.0
-    for done in range(every, steps + 1, every):
-        start = time.perf_counter()
-        for batch in itertools.islice(batches, every):
-            model, state = step((opt, batch), model, state)
-        jax.block_until_ready(model)
-        seconds += time.perf_counter() - start
-        evaluated = eqopt.eval_params(opt, state, model)
-        rows.append((done, seconds, gpt.evaluate(evaluated, held_out, steps=8)))
-    return np.array(rows)
+def percent(share):
+    return "never" if math.isnan(share) else f"{share:.0%}"
 
 
-def search(final_loss, rate):
-    """Double or halve the rate until both of its neighbours end worse."""
-    while (best := min(rate, 2 * rate, rate / 2, key=final_loss)) != rate:
-        rate = best
-    return rate
+def spread(losses):
+    return f"{statistics.mean(losses):.3f} ± {statistics.pstdev(losses):.3f}"
 
 
-def compete(name, seeds, **options):
-    """The best rate on the first seed, and the curves of all seeds at that rate."""
-    curve = functools.cache(functools.partial(run, name, **options))
+@dataclasses.dataclass
+class Race:
+    steps: int = 300  # AdamW's
+    seeds: tuple[int, ...] = 1, 2, 3
+    size: dict = dataclasses.field(default_factory=lambda: trials.SIZE)
+    settings: Path = SETTINGS
+    journal: Path = Path("race_runs.jsonl")
 
-    def final_loss(rate):
-        return np.nan_to_num(curve(rate, 0)[-1, 2], nan=np.inf)
+    def loss(self, name, settings, steps, seed):
+        def train(name, *args):
+            return trials.train(EVERYONE[name], *args, self.size)
 
-    rate = search(final_loss, RUNNERS[name][1])
-    print(f"{name}: the best rate is {rate:g}.", flush=True)
-    return rate, np.array([curve(rate, seed) for seed in range(seeds)])
+        return trials.remembered(self.journal, train)(name, settings, steps, seed)
+
+    def tuned(self, name, times=1):
+        """The kept `settings` and `trials`, for a race so many times as long."""
+        key, entrant = name if times == 1 else f"{name}, long", EVERYONE[name]
+        if key not in json.loads(self.settings.read_text()):
+            steps = round(times * self.steps * entrant.share)
+            loss = functools.partial(self.loss, name, steps=steps, seed=TUNING_SEED)
+            if times == 1:
+                best, count = trials.search(loss, entrant.start, entrant.trials)
+            else:
+                start, count = self.tuned(name)["settings"], 6 if name == "AdamW" else 4
+                best, count = trials.search(loss, start, count, RETUNED)
+            kept = json.loads(self.settings.read_text())
+            kept[key] = {"trials": count, "settings": best}
+            lines = (f"  {json.dumps(k)}: {json.dumps(x)}" for k, x in kept.items())
+            self.settings.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        return json.loads(self.settings.read_text())[key]
+
+    def losses(self, name, tenths=None, times=1, tuned_as=None):
+        """One for each seed. By default the run is as long as the entrant's trials."""
+        share = EVERYONE[name].share if tenths is None else tenths / 10
+        settings = self.tuned(tuned_as or name, times)["settings"]
+        steps = round(times * self.steps * share)
+        return [self.loss(name, settings, steps, seed) for seed in self.seeds]
+
+    def share(self, name, times=1):
+        """Of AdamW's steps, to reach the mean of its final losses."""
+        if name == "AdamW":
+            return 1.0
+
+        def loss(tenths):
+            return statistics.mean(self.losses(name, tenths, times))
+
+        target = statistics.mean(self.losses("AdamW", times=times))
+        return arrival(loss, target, round(10 * EVERYONE[name].share)) / 10
+
+    def optimizers(self, names):
+        return {
+            name: trials.optimizer(
+                EVERYONE[name], self.tuned(name)["settings"], self.steps
+            )
+            for name in names
+        }
 
 
-def arrival(curve, target):
-    """The step and the second at which the loss first falls to `target`, or NaN."""
-    reached = np.flatnonzero(curve[:, 2] <= target)
-    if not len(reached):
-        return np.full(2, np.nan)
-    pair = curve[[reached[0], max(reached[0] - 1, 0)]]
-    return np.array([np.interp(target, pair[:, 2], pair[:, i]) for i in (0, 1)])
-
-
-def plot(curves, target, path):
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for i, (axes, label) in enumerate(zip(panels, ["steps", "seconds"], strict=True)):
-        for name, curve in curves.items():
-            axes.plot(curve[:, i], curve[:, 2], label=name)
-        axes.axhline(target, color="grey", linestyle=":")
-        axes.set(xlabel=label, ylim=(target - 0.2, target + 0.6))
-    panels[0].set_ylabel("held-out loss, nats a byte")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=130)
-
-
-def main(argv=None, path="race.png"):
-    if harness.is_quick(__doc__, argv):
-        names, size = ["AdamW"], {"width": 8, "depth": 1, "heads": 1}
-        options = {"seeds": 1, "steps": 4, "every": 2, "size": size}
-    else:
-        names, options = RUNNERS, {"seeds": 3, "steps": 240, "every": 20, "size": {}}
-    results = {name: compete(name, **options) for name in names}
-    means = {name: curves.mean(axis=0) for name, (_, curves) in results.items()}
-    *budget, target = means["AdamW"][-1]
-
-    rows = []
-    for name, (rate, curves) in results.items():
-        ends, shares = curves[:, -1, 2], arrival(means[name], target) / budget
-        rows.append(
-            [name, rate, f"{ends.mean():.3f} ± {ends.std():.3f}"]
-            + [1e3 * means[name][-1, 1] / options["steps"]]
-            + ["never" if np.isnan(x) else f"{x:.0%}" for x in shares]
-        )
+def show_race(race, names, rounds):
+    shares = {name: race.share(name) for name in names}
+    timed = trials.timed(race.optimizers(names), race.size, rounds)
+    costs = {name: timed["AdamW"].speed_over(timed[name]) for name in names}
+    rows = [
+        [name, round(race.steps * ENTRANTS[name].share), spread(race.losses(name))]
+        + [percent(shares[name]), costs[name], percent(shares[name] * costs[name])]
+        for name in names
+    ]
     harness.show(
-        f"The share of AdamW's {options['steps']} steps, and of its time, to its loss",
-        ["optimizer", "rate", "final loss", "ms a step", "steps", "seconds"],
+        "The share of AdamW's steps, and of its seconds, to its final loss",
+        ["optimizer", "run", "final loss", "steps", "time of a step", "seconds"],
         rows,
     )
-    plot(means, target, path)
+    return min(shares, key=lambda name: (math.isnan(shares[name]), shares[name]))
+
+
+def show_long(race, winner):
+    rows = [
+        [name, round(4 * race.steps * ENTRANTS[name].share)]
+        + [spread(race.losses(name, times=4)), percent(race.share(name, 4))]
+        for name in dict.fromkeys(["AdamW", winner])
+    ]
+    columns = ["optimizer", "run", "final loss", "steps"]
+    harness.show("Four times as long", columns, rows)
+
+
+def show_parts(race):
+    whole, rows = race.losses("record"), []
+    for name in ABLATIONS:
+        losses = race.losses(name, tuned_as="record")
+        gaps = [a - b for a, b in zip(losses, whole, strict=True)]
+        rows.append([name, spread(losses), spread(gaps)])
+    harness.show("What each part adds", ["recipe", "final loss", "rise"], rows)
+
+
+def show_state(race, names):
+    rows = [
+        [name, spread(race.losses(name)), *trials.state_bytes(opt, race.size)]
+        for name, opt in race.optimizers(names).items()
+    ]
+    columns = ["optimizer", "final loss", "bytes of state", "for the hidden matrices"]
+    harness.show("Less state", columns, rows)
+
+
+def show_settings(race):
+    rows = [
+        [name, x["trials"], ", ".join(f"{k}={v:g}" for k, v in x["settings"].items())]
+        for name, x in json.loads(race.settings.read_text()).items()
+    ]
+    harness.show("The settings", ["optimizer", "trials", "settings"], rows)
+
+
+def main(argv=None):
+    if harness.is_quick(__doc__, argv):
+        size = {"width": 8, "depth": 1, "heads": 1}
+        race = Race(10, (1,), size, journal=Path("race_runs_quick.jsonl"))
+        show_race(race, ["AdamW"], rounds=1)
+        show_state(race, ["AdamW"])
+    else:
+        race = Race()
+        show_long(race, show_race(race, ENTRANTS, rounds=61))
+        show_parts(race)
+        show_state(race, ["AdamW", *FRUGAL])
+    show_settings(race)
+    race.journal.unlink()
 
 
 if __name__ == "__main__":

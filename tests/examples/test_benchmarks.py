@@ -1,6 +1,7 @@
 """The benchmarks still run. No time that they measure is checked."""
 
 import importlib
+import json
 import re
 from unittest import mock
 
@@ -14,6 +15,8 @@ import eqopt
 import harness
 import hlo
 import race
+import race_entrants
+import race_trials
 import steps
 from tests.helpers import assert_close, problem
 
@@ -106,12 +109,36 @@ def test_both_sides_compute_the_same(name, x64):
     assert_close(*ends, 1e-7)
 
 
-@pytest.mark.parametrize("start", [0.25, 4.0, 64.0])
-def test_the_search_finds_the_best_rate_from_either_side(start):
-    assert race.search(lambda rate: abs(np.log(rate / 5)), start) == 4
+@pytest.mark.parametrize("rate", [0.001, 0.008, 0.064])
+def test_the_search_finds_the_best_settings_from_either_side(rate):
+    tried = []
+
+    def loss(settings):
+        tried.append(settings)
+        return np.log(settings["rate"] / 0.008) ** 2 + (settings["b1"] - 0.7) ** 2
+
+    best, count = race_trials.search(loss, {"rate": rate, "b1": 0.9}, 16)
+    assert best == {"rate": 0.008, "b1": 0.7}
+    assert count == len(tried) <= 16
 
 
-def test_arrival_interpolates():
-    curve = np.array([[10, 1, 3.0], [20, 3, 2.0]])
-    assert race.arrival(curve, 2.5).tolist() == [15, 2]
-    assert np.isnan(race.arrival(curve, 1.0)).all()
+@pytest.mark.parametrize("start", [2, 5, 9])
+def test_arrival_interpolates(start):
+    assert race.arrival(lambda n: 10 - n, 5.75, start) == 4.25
+    assert np.isnan(race.arrival(lambda n: 1 / n, 0, start))
+
+
+def test_a_stopped_race_resumes(tmp_path):
+    race_trials.remembered(tmp_path / "runs", lambda *_: np.inf)("a", {"rate": 1})
+    again = race_trials.remembered(tmp_path / "runs", lambda *_: 2.0)
+    assert [again("a", {"rate": x}) for x in (1, 2)] == [np.inf, 2.0]
+
+
+def test_the_race_is_fair():
+    kept = json.loads(race.SETTINGS.read_text())
+    assert race.TUNING_SEED not in race.Race().seeds
+    for name, entrant in race_entrants.ENTRANTS.items():
+        assert kept[name]["settings"].keys() == entrant.start.keys() >= {"rate", "b1"}
+    for name, entry in kept.items():
+        baseline = "AdamW, long" if name.endswith(", long") else "AdamW"
+        assert entry["trials"] <= kept[baseline]["trials"]
