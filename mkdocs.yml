@@ -46,6 +46,7 @@ nav:
       - optax.md
       - pytorch.md
   - Guides:
+      - pretraining.md
       - science.md
       - finetuning.md
       - rl.md
@@ -69,6 +70,7 @@ nav:
       - compat.md
   - About:
       - benchmarks.md
+      - race.md
       - architecture.md
   - API:
       - api/optimizers.md

@@ -136,3 +136,9 @@ def test_a_recipe_is_short_and_works_alone(title):
         run["loss"](run[m], run["batches"][0]) for m in ("model", "trained")
     )
     assert after < 0.75 * before
+
+
+@pytest.mark.parametrize("name", ["record", "nanochat"])
+def test_a_recipe_for_pretraining_is_short(name):
+    (recipe,) = (x for x in blocks(ROOT / "docs/pretraining.md") if f"def {name}(" in x)
+    assert recipe.count("\n") <= 15
