@@ -204,7 +204,6 @@ def resume_together(folder, port, rank):
 
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)  # as in the tests
-    jax.config.update("jax_default_matmul_precision", "highest")
     job, folder, *arguments = sys.argv[1:]
     if job in ("crash_often", "interrupt"):  # one writer at a time
         jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
