@@ -57,6 +57,8 @@ def main(argv=None):
             harness.matrices(params),
         ),
     }
+    if jax.default_backend() == "cpu" and not quick:
+        del recipes["Muon"]  # PyTorch's is in bfloat16, which takes a CPU many minutes
     rows = []
     for name, (ours, theirs, build, weights) in recipes.items():
         grads = harness.randomized(weights, seed=1)
