@@ -58,7 +58,7 @@ def main(argv=None):
         ),
     }
     if jax.default_backend() == "cpu" and not quick:
-        del recipes["Muon"]  # PyTorch's is in bfloat16, which takes a CPU many minutes
+        del recipes["Muon"]  # with PyTorch's, the run takes over ten minutes
     rows = []
     for name, (ours, theirs, build, weights) in recipes.items():
         grads = harness.randomized(weights, seed=1)
