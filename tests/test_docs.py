@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import eqopt
+from eqopt import select
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -91,6 +92,7 @@ OUTCOMES = {
     "float32 weights with bfloat16 compute": lambda run: (
         run["trained"].layers[1].weight.dtype == jnp.float32
         and run["mixed"](run["model"], run["batches"][0]).dtype == jnp.bfloat16
+        and run["history"]["loss"].dtype == np.float32
     ),
     "bfloat16 with 8-bit state": lambda run: (
         run["trained"].layers[1].weight.dtype == jnp.bfloat16
@@ -114,8 +116,9 @@ OUTCOMES = {
         run["opt"],
         eqopt.Chain(
             eqopt.ClipByGlobalNorm(1.0),
-            eqopt.AdamW(
-                eqopt.schedules.Cosine(1e-2, 80), mask=eqopt.select.path("*.weight")
+            eqopt.Multiply(
+                eqopt.AdamW(eqopt.schedules.Cosine(1e-2, 80), mask=select.matrices),
+                {select.path("layers.2"): 0.5},
             ),
         ),
     ),

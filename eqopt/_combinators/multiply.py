@@ -152,7 +152,8 @@ class Factors(eqx.Module):
             ):
                 raise ValueError(
                     f"Multiply has a factor at {quoted(path)}, but the model has "
-                    "nothing there. Give a tree like the model, or selectors as keys."
+                    "nothing there. Give a tree of the model's own classes, or "
+                    "selectors as keys, as in `{select.path('head'): 10}`."
                 )
             roots = {path: ancestor(path, given) for path in reading.weights}
             return {
@@ -192,6 +193,11 @@ def _as_factors(given: Any) -> Factors:
     is_model = isinstance(given, eqx.Module) and not isinstance(given, AbstractChecked)
     if callable(given) and not is_model:
         given = {True: given}
+    is_pairs = isinstance(given, list | tuple) and all(
+        isinstance(x, list | tuple) and x and isinstance(x[0], AbstractSelector)
+        for x in given
+    )
+    given = dict(given) if is_pairs else given  # YAML has no selectors as keys
     keys = given if isinstance(given, Mapping) else {}
     if any(isinstance(key, AbstractSelector | bool) for key in keys):
         values = (
@@ -224,8 +230,8 @@ class Multiply(AbstractMultiplier):
 
     Args:
         inner: An optimizer or an Optax transformation.
-        factors: $a$. A dict from selectors to factors, which multiply where they
-            overlap, or a tree like the model. A factor is a number, an array that
+        factors: $a$. A dict, or pairs, from selectors to factors, which multiply where
+            they overlap, or a tree like the model. A factor is a number, an array that
             lines up with the leaf's leading axes, or in a dict a schedule. For a list
             of layers that a selector names, an array's first axis counts the layers.
         weight_decay: $b$, likewise.

@@ -72,8 +72,14 @@ class Feed:
             if self._count > start:
                 yield _arguments(batch)
 
-    def shortfall(self) -> str | None:
-        """What to say if the data ended before `steps`."""
+    def shortfall(self, start: int) -> str | None:
+        """What to say if the data ended before the step `start`, or before `steps`."""
+        if self.has_ended and self._count < start:
+            return (
+                f"`fit` took no step: it resumed at step {start}, and skipped all "
+                f"{self._count} batches as used. To go on with new data, `load` the "
+                "model and the state, and pass those without a `checkpoint`."
+            )
         if not self.has_ended or self._steps in (None, self._count):
             return None
         return (

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._bases.outcome import unscaled
+from .._core.arrays import widen
 from .._core.checks import check_state
 from .._core.node import Part, within
 from .._core.norm import norm
@@ -201,7 +202,7 @@ class Trainer(eqx.Module):
 
     def logs(self, before: PyTree, after: Stepped) -> Logs:
         """A row of the history, for the step from the state `before`."""
-        logs: Logs = {"loss": after.value, **metrics(self.opt, after.state)}
+        logs: Logs = {"loss": widen(after.value), **metrics(self.opt, after.state)}
         if after.losses is not None:
             logs["losses"] = after.losses
         norms = [name for name in logs if name.startswith("grad_norm")]

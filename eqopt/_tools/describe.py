@@ -1,11 +1,13 @@
 """Find out what an optimizer does to each leaf of a model."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from .._core.arrays import is_narrow
 from .._core.bridge import OptaxLike, as_optimizer
@@ -34,6 +36,11 @@ def _bytes_by_leaf(top: Part) -> dict[KeyPath | None, int]:
 def _remarks(visit: Visit) -> dict[KeyPath, str]:
     stage = visit.optimizer
     return {} if stage is None else stage._remarks(visit.params, visit.model)
+
+
+def _frozen_share(path: KeyPath, journey: list[Visit]) -> float:
+    picks = (visit.hidden.get(path, False) for visit in journey if visit.hidden)
+    return float(np.mean(functools.reduce(np.logical_or, picks, is_frozen(journey))))
 
 
 def _stages(journey: list[Visit]) -> Iterator[str]:
@@ -72,7 +79,7 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
                 tuple(_stages(journey)),
                 tuple(filter(None, (remarks[id(v)].get(path) for v in journey))),
                 sizes[path],
-                is_frozen(journey),
+                _frozen_share(path, journey),
                 tuple(warnings),
             )
         )

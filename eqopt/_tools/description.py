@@ -33,7 +33,7 @@ class Row(NamedTuple):
     stages: tuple[str, ...]
     remarks: tuple[str, ...]
     state_bytes: int
-    is_frozen: bool
+    frozen: float  # the share of its elements
     warnings: tuple[str, ...]
 
 
@@ -105,18 +105,22 @@ class Description:
         """The stages that all meet, and by their other stages, the lines of leaves."""
         groups = defaultdict(list)
         for row in self._rows:
-            groups[row.stages, row.is_frozen].append(row)
+            groups[row.stages, row.frozen == 1].append(row)
         paths = [stages[:-1] for stages, is_frozen in groups if not is_frozen]
         shared = tuple(os.path.commonprefix(paths)) if len(paths) > 1 else ()
         is_mixed = len({row.dtype for row in self._rows}) > 1
         sections = defaultdict(list)
         for (stages, _), rows in groups.items():
             own = stages[len(shared) :] if stages[: len(shared)] == shared else stages
-            sections[" > ".join(own)] += _lines(rows, is_mixed)
+            heading, remarks = " > ".join(own), {row.remarks for row in rows}
+            if len(rows) > 1 and len(remarks) == 1 and rows[0].remarks:
+                heading += f" ({', '.join(rows[0].remarks)})"
+                rows = [row._replace(remarks=()) for row in rows]
+            sections[heading] += _lines(rows, is_mixed)
         return f"First {' > '.join(shared)}, then:" if shared else "", sections
 
     def _notes(self) -> list[str]:
-        frozen = sum(math.prod(row.shape) for row in self._rows if row.is_frozen)
+        frozen = sum(round(math.prod(row.shape) * row.frozen) for row in self._rows)
         dtypes = ", ".join(sorted({row.dtype for row in self._rows})) or "weights"
         each = self.state_bytes / max(self.parameters, 1)
         shared = self.state_bytes - sum(row.state_bytes for row in self._rows)

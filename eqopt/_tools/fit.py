@@ -209,6 +209,6 @@ def fit(
             "from `state`, and no batch was left. For several passes, use `epochs`.",
             stacklevel=4,
         )
-    elif shortfall := feed.shortfall():
+    elif shortfall := feed.shortfall(first):
         warnings.warn(shortfall, stacklevel=4)
     return trained, last, stepper.history.arrays() | reports.validations()

@@ -27,7 +27,8 @@ class Freeze(AbstractAround[State]):
     is `inner`'s.
 
     A part of a leaf, such as `select.path("blocks")[:4]`, keeps its bits too. `inner`
-    sees zeros for its weights and gradients, and has state for the whole leaf.
+    sees zeros for its weights and gradients, and has state for the whole leaf. So
+    `reset` that part when you unfreeze it.
 
     Args:
         inner: An optimizer or an Optax transformation.

@@ -82,3 +82,9 @@ def test_names_stay_text():
     with (console := Console()).capture() as capture:
         console.print(table)
     assert "<script>[/bold]" in capture.get()
+
+
+def test_frozen_rows_count_and_a_common_remark_stands_once():
+    opt = eqopt.Freeze(eqopt.SGD(0.1), select.path("*")[:1])
+    text = str(describe(opt, {"a": jnp.ones((4, 3)), "b": jnp.ones(4)}))
+    assert "16 parameters (4 frozen)" in text and text.count("25% frozen") == 1

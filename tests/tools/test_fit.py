@@ -373,3 +373,10 @@ def test_it_refuses_what_would_train_nothing_or_not_in_private():
 def test_wrong_arguments(options, error, message):
     with pytest.raises(error, match=message):
         fit(square, f32(0), eqopt.SGD(0.1), **{"batches": [f32(1)]} | options)
+
+
+def test_it_warns_when_new_data_is_all_skipped_as_used(tmp_path):
+    w, opt, file = f32(0), eqopt.SGD(0.1), tmp_path / "run"
+    fit(square, w, opt, [f32(1)] * 4, checkpoint=file)
+    with pytest.warns(UserWarning, match="skipped all 2 batches"):
+        fit(square, w, opt, [f32(2)] * 2, checkpoint=file)
