@@ -42,13 +42,18 @@ def runs():
     }
 
 
+def gaps(model, target):
+    found = jax.tree.map(lambda w, y: w.astype("float32") - y, model, target)
+    return jax.tree.leaves(found)
+
+
 def loss(model, target):
-    gaps = jax.tree.map(lambda w, y: w.astype("float32") - y, model, target)
-    return sum(jnp.sum(jnp.logaddexp(x, -x)) for x in jax.tree.leaves(gaps))
+    return sum(jnp.sum(jnp.logaddexp(x, -x)) for x in gaps(model, target))
 
 
 def train(opt, model, state, seeds):
-    step = eqopt.make_step(loss, opt)
+    needs_residuals = isinstance(opt, eqopt.GaussNewton)
+    step = eqopt.make_step(eqopt.SumOfSquares(gaps) if needs_residuals else loss, opt)
     model, state = jax.tree.map(jnp.copy, (model, state))
     for seed in seeds:
         target = jax.tree.map(jnp.float32, random_like(model, 100 + seed))
