@@ -14,13 +14,16 @@ POINTS = range(1, 14)
 BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
 OTHERS = [(name, i) for name in OPTIMIZERS if name not in BASES for i in POINTS]
 REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
+# Point 11 stills a run by zeroing its gradients, but DoG's decay is one more gradient.
+INSTEAD = {("DoG", 11): eqopt.replace(OPTIMIZERS["DoG"], weight_decay=0.0)}
 
 
 @pytest.mark.parametrize(
     ("name", "point"), [*itertools.product(BASES, POINTS), *sampled(OTHERS, 100)]
 )
 def test_contract(name, point):
-    refused = eqopt.testing.check_optimizer(OPTIMIZERS[name], points=[point])
+    opt = INSTEAD.get((name, point), OPTIMIZERS[name])
+    refused = eqopt.testing.check_optimizer(opt, points=[point])
     assert refused == REFUSED.get((name, point), [])
 
 

@@ -82,6 +82,9 @@ class DoG(AbstractTreeRule[DoGState]):
     $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + \|g\|^2, \qquad
     u = \frac{r g}{\sqrt{G + \epsilon}}$$
 
+    An edit to the weights counts as distance, and so raises the rate. Call `init` after
+    you load or renew them.
+
     From Ivgi et al., *DoG is SGD's Best Friend*, arXiv 2302.12022.
 
     Args:
