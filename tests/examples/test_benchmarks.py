@@ -137,7 +137,7 @@ def test_a_stopped_race_resumes(tmp_path):
 def test_the_race_is_fair():
     kept = json.loads(race.SETTINGS.read_text())
     assert race.TUNING_SEED not in race.Race().seeds
-    for name, entrant in race_entrants.ENTRANTS.items():
+    for name, entrant in (race_entrants.ENTRANTS | race_entrants.FRUGAL).items():
         assert kept[name]["settings"].keys() == entrant.start.keys() >= {"rate", "b1"}
     for name, entry in kept.items():
         baseline = "AdamW, long" if name.endswith(", long") else "AdamW"
