@@ -187,17 +187,19 @@ def _lined_up(factor: Any, path: KeyPath, reading: Reading) -> Any:
     return lined_up(jnp.asarray(factor, dtype), weight.ndim)
 
 
+def _is_pair(x: Any) -> bool:
+    is_two = isinstance(x, list | tuple) and len(x) == 2
+    return is_two and isinstance(x[0], AbstractSelector)
+
+
 def _as_factors(given: Any) -> Factors:
     if isinstance(given, Factors):
         return given
     is_model = isinstance(given, eqx.Module) and not isinstance(given, AbstractChecked)
     if callable(given) and not is_model:
         given = {True: given}
-    is_pairs = isinstance(given, list | tuple) and all(
-        isinstance(x, list | tuple) and x and isinstance(x[0], AbstractSelector)
-        for x in given
-    )
-    given = dict(given) if is_pairs else given  # YAML has no selectors as keys
+    if isinstance(given, list | tuple) and all(map(_is_pair, given)):
+        given = dict(given)  # since YAML has no selectors as keys
     keys = given if isinstance(given, Mapping) else {}
     if any(isinstance(key, AbstractSelector | bool) for key in keys):
         values = (
