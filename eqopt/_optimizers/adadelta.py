@@ -4,7 +4,6 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
     AbstractLeafTransform,
@@ -27,8 +26,9 @@ from ._formulas import coupled, rsqrt
 class AdadeltaState(AbstractCountedState):
     """The average squares of the gradient, `e_g`, and of the direction, `e_x`."""
 
-    e_g: PyTree
-    e_x: Precise  # it feeds on itself, so its errors would compound
+    # `e_x` feeds on itself, and on `e_g`, so the errors of either would compound.
+    e_g: Precise
+    e_x: Precise
 
 
 class AbstractAdadelta(AbstractLeafwise[AdadeltaState]):
