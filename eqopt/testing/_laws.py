@@ -171,7 +171,7 @@ def any_layout(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     def run(layout: Callable[[PyTree], PyTree], seed: int = 0) -> PyTree:
         weights = layout(listed)
         state = opt.init(weights, key=jax.random.key(seed))
-        for i in range(4):
+        for i in range(6):  # three windows of two, so that rounded state is read again
             target = layout(sized(noise(listed, i, 0.3)))
             weights, state = advance(opt, weights, state, Loss(target, jnp.float32(1)))
         return weights
