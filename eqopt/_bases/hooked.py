@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar, get_origin
+from typing import Any, ClassVar, Self, TypeVar, cast, get_origin
 
 import equinox as eqx
 import jax
@@ -51,7 +51,7 @@ class AbstractHooked(AbstractSingleStream[State]):
         default = vars(cls).get("mask", dataclasses.MISSING)
         is_plain = not isinstance(default, dataclasses.Field | property)
         if is_plain and get_origin(hint) not in (ClassVar, eqx.AbstractVar):
-            cls.mask = mask_field(default)  # pyright: ignore[reportAttributeAccessIssue]
+            cast(Any, cls).mask = mask_field(default)
 
     def remark(self, weights: Params) -> str | None:
         """What `describe` says of this stage beside each of its leaves."""
