@@ -79,6 +79,8 @@ class ShardState(AbstractAround[State]):
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
+        # Or XLA would keep them split from one step of a compiled loop to the next.
+        params = each(lambda w: self._move(w, w, False), params)
         results, state = self.inner._apply(
             self._split(grads, params), state, self._split(params, params), call
         )

@@ -51,3 +51,10 @@ def test_an_unknown_axis_is_an_error():
     _, w = replicated(jnp.ones(4), AxisType.Auto)
     with pytest.raises(ValueError, match="'batch'.*'data'"):
         eqopt.ShardState(eqopt.Adam(0.1), "batch").init(w)
+
+
+def test_the_weights_stay_whole_through_a_compiled_loop():
+    _, w = replicated(jnp.ones((8, 4)), AxisType.Auto)
+    opt = eqopt.ShardState(eqopt.AdamW(0.1), "data")
+    w, state, _ = eqopt.run(lambda w: jnp.sum(w**2), w, opt, steps=3)
+    assert w.is_fully_replicated and not state.mu.is_fully_replicated
