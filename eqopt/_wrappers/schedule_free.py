@@ -1,7 +1,6 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.scalars import scalar
@@ -12,7 +11,6 @@ from ..extend import (
     AbstractWrapper,
     Copy,
     Inner,
-    Layout,
     NonNegative,
     OptState,
     Outcome,
@@ -24,12 +22,12 @@ from ..extend import (
     Updates,
     WrapperContext,
     WrapperInitContext,
-    by_layer,
     cast_like,
     divide,
     each,
     lined_up,
 )
+from ._steps import layer_rates, layer_zeros
 
 
 class ScheduleFreeState(AbstractCountedState, AbstractAnchoredState):
@@ -93,19 +91,14 @@ class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
         self, inner_state: OptState, context: WrapperInitContext
     ) -> ScheduleFreeState:
         z = context.trained
-
-        def zeros(weight: Array, layout: Layout | None) -> Array:
-            return by_layer(lambda w: scalar(0, w), layout)(weight)
-
-        weight_sum, max_lr = (each(zeros, z, context.layouts) for _ in range(2))
+        weight_sum, max_lr = (each(layer_zeros, z, context.layouts) for _ in range(2))
         return ScheduleFreeState(scalar(self.b1, z), weight_sum, max_lr, inner_state, z)
 
     def wrap(
         self, grads: Updates, state: ScheduleFreeState, context: WrapperContext
     ) -> tuple[Outcome, ScheduleFreeState]:
         def advance(y: Array, step: Step, z: Array, total: Array, top: Array) -> Any:
-            rate = lax.broadcast_to_rank(jnp.asarray(step.learning_rate), y.ndim)
-            top = cast_like(jnp.maximum(top, rate.max(range(top.ndim, y.ndim))), top)
+            top = jnp.maximum(top, layer_rates(step, top))
             weight = cast_like(top**self.weight_lr_power, total)
             kept = lined_up(1 - divide(weight, total + weight), y.ndim)
             pull = (1 - kept * (self.b1 / state.b1)).astype(total.dtype)
