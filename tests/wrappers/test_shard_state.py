@@ -44,7 +44,7 @@ def test_a_device_holds_a_quarter_of_the_state(kind, inner, moment):
 
 def test_without_a_mesh_it_keeps_the_contract():
     opt = eqopt.ShardState(eqopt.SGD(0.1, 0.9), "data")
-    eqopt.testing.check_optimizer(opt, points=[1, 2, 3, 4, 5, 6, 7, 9])
+    eqopt.testing.check_optimizer(opt, points=[i for i in range(1, 14) if i != 8])
 
 
 def test_an_unknown_axis_is_an_error():
