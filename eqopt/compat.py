@@ -29,11 +29,11 @@ from optax import (
     MultiStepsState,
 )
 
-from ._core.bridge import OptimizerLike, to_optax
-from ._core.masks import Mask, chosen
-from ._core.optimizer import AbstractOptimizer
-from ._core.state import upgraded
-from ._core.trees import leaves, only, trainable
+from ._model.masks import Mask, chosen
+from ._numerics.trees import leaves, only, trainable
+from ._optax.bridge import OptimizerLike, to_optax
+from ._protocol.optimizer import AbstractOptimizer
+from ._protocol.state import upgraded
 from ._typing import KeyPath, PyTree, checked, promoting
 from ._wrappers import apply_if_finite as _finite
 from ._wrappers import conditional as _conditional

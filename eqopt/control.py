@@ -1,6 +1,5 @@
 """Control flow and compilation helpers that accept Modules with non-array leaves."""
 
-import dataclasses
 import functools
 import inspect
 import weakref
@@ -15,6 +14,7 @@ import jax.tree_util as jtu
 from jax import lax
 from jaxtyping import ArrayLike
 
+from ._numerics.packed import Packed, pack
 from ._typing import PyTree, checked
 
 __all__ = [
@@ -25,27 +25,6 @@ __all__ = [
     "print_arg_shapes",
     "scan",
 ]
-
-
-@jtu.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Packed:
-    """Any tree, in a form where JAX's transformations see only its arrays."""
-
-    arrays: tuple[Any, ...]
-    others: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    treedef: Any = dataclasses.field(metadata={"static": True})
-
-    def unpack(self) -> PyTree:
-        pairs = zip(self.arrays, self.others, strict=True)
-        return self.treedef.unflatten(x if y is None else y for x, y in pairs)
-
-
-def _pack(tree: PyTree) -> _Packed:
-    leaves, treedef = jax.tree.flatten(tree)
-    arrays = tuple(x if eqx.is_array(x) else None for x in leaves)
-    others = tuple(None if eqx.is_array(x) else x for x in leaves)
-    return _Packed(arrays, others, treedef)
 
 
 @checked
@@ -82,8 +61,8 @@ def maybe_static_cond(
 
     others = []  # the non-array leaves of each branch's result
 
-    def branch(fn: Callable[[Any], Any]) -> Callable[[_Packed], PyTree]:
-        def run(packed: _Packed) -> PyTree:
+    def branch(fn: Callable[[Any], Any]) -> Callable[[Packed], PyTree]:
+        def run(packed: Packed) -> PyTree:
             result = fn(packed.unpack())
             others.append(eqx.filter(result, eqx.is_array, inverse=True))
             return eqx.filter(result, eqx.is_array_like)
@@ -101,7 +80,7 @@ def maybe_static_cond(
             )
         return chosen
 
-    chosen = lax.cond(pred, branch(true_fn), branch(false_fn), _pack(val))
+    chosen = lax.cond(pred, branch(true_fn), branch(false_fn), pack(val))
     return jax.tree.map_with_path(merge, chosen, *others, is_leaf=lambda x: x is None)
 
 
@@ -173,11 +152,12 @@ def _scan_length(xs: PyTree, length: int | None) -> int:
     return steps
 
 
-def _check_carry(before: _Packed, after: _Packed) -> None:
-    if before.treedef != after.treedef:
+def _check_carry(before: Packed, after: Packed) -> None:
+    was, now = before.frame.structure, after.frame.structure
+    if was != now:
         raise TypeError(
-            f"`f` must return a carry with the structure of `init`, {before.treedef}, "
-            f"but returned {after.treedef}."
+            f"`f` must return a carry with the structure of `init`, {was}, but "
+            f"returned {now}."
         )
     olds = jax.tree.leaves_with_path(before.unpack())
     for (path, old), new in zip(olds, jax.tree.leaves(after.unpack()), strict=True):
@@ -230,13 +210,13 @@ def scan(
     """
     steps = _scan_length(xs, length)
 
-    def body(carry: _Packed, x: _Packed) -> tuple[_Packed, _Packed]:
+    def body(carry: Packed, x: Packed) -> tuple[Packed, Packed]:
         new, y = _numbers_to_arrays(f(carry.unpack(), x.unpack()))
-        new = _pack(new)
+        new = pack(new)
         _check_carry(carry, new)
-        return new, _pack(y)
+        return new, pack(y)
 
-    carry, xs = _pack(_numbers_to_arrays(init)), _pack(xs)
+    carry, xs = pack(_numbers_to_arrays(init)), pack(xs)
     if steps == 0 or in_jit():  # with no steps, only tracing finds the shape of `y`
         carry, ys = lax.scan(body, carry, xs, steps, reverse, unroll)
     else:
@@ -251,7 +231,7 @@ def scan(
 
 # A program lasts as long as its function, which it holds weakly. What the caller gets
 # holds the function strongly, and so is itself cached only while the caller keeps it.
-_programs: dict[Any, Callable[..., _Packed]] = {}
+_programs: dict[Any, Callable[..., Packed]] = {}
 _handles: weakref.WeakValueDictionary[Any, Callable[..., Any]] = (
     weakref.WeakValueDictionary()
 )
@@ -286,13 +266,13 @@ def cached_jit(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     make_ref = weakref.WeakMethod if inspect.ismethod(fn) else weakref.ref
     forget = _programs.pop  # bound now: globals are gone when the interpreter exits
     ref: Any = make_ref(fn, lambda _: forget(key, None))
-    key = (ref, _pack(options))
+    key = ref, pack(options).frame
 
     if key not in _programs:
 
-        def run(*args: _Packed, **kwargs: _Packed) -> _Packed:
+        def run(*args: Packed, **kwargs: Packed) -> Packed:
             keywords = {name: x.unpack() for name, x in kwargs.items()}
-            return _pack(ref()(*(x.unpack() for x in args), **keywords))
+            return pack(ref()(*(x.unpack() for x in args), **keywords))
 
         run.__signature__ = inspect.signature(fn)  # pyright: ignore
         _programs[key] = jax.jit(run, **options)
@@ -300,8 +280,8 @@ def cached_jit(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
     @functools.wraps(fn)  # `__wrapped__` is the strong reference
     def handle(*args: Any, **kwargs: Any) -> Any:
-        keywords = {name: _pack(x) for name, x in kwargs.items()}
-        return program(*map(_pack, args), **keywords).unpack()
+        keywords = {name: pack(x) for name, x in kwargs.items()}
+        return program(*map(pack, args), **keywords).unpack()
 
     return _handles.setdefault(key, handle)
 

@@ -21,16 +21,15 @@ Examples:
 """
 
 from ._bases.context import Context, InitContext
-from ._bases.leaf import AbstractLeafTransform, AbstractLeafwise, AbstractRule, Leaf
+from ._bases.leaf import Leaf
 from ._bases.matrix import AbstractMatrixRule, AbstractMatrixState, Matrix, refreshed
 from ._bases.matrix_wrapper import AbstractMatrixWrapper
 from ._bases.outcome import Outcome, WrapperContext, WrapperInitContext
+from ._bases.rule import AbstractLeafTransform, AbstractLeafwise, AbstractRule
 from ._bases.transform import AbstractTransform
 from ._bases.tree import AbstractTreeRule
 from ._bases.wrapper import AbstractWrapper, WrapperState
-from ._core.arrays import cast_like, real_zeros_like, widen, zeros_like
-from ._core.bridge import as_optimizer
-from ._core.fields import (
+from ._fields.checked import (
     AbstractChecked,
     Decay,
     Fraction,
@@ -40,15 +39,19 @@ from ._core.fields import (
     Positive,
     Size,
 )
-from ._core.layout import Layout, by_layer, lined_up
-from ._core.masks import Mask, mask_field
-from ._core.node import within
-from ._core.norm import norm
-from ._core.numerics import abs2, debias, divide, ema, sqrt
-from ._core.objective import Objective
-from ._core.optimizer import AbstractOptimizer
-from ._core.scalars import dot
-from ._core.state import (
+from ._model.layout import Layout, by_layer, lined_up
+from ._model.masks import Mask, mask_field
+from ._model.views import Views, views_field
+from ._numerics.arithmetic import abs2, debias, divide, ema, sqrt
+from ._numerics.arrays import cast_like, real_zeros_like, widen, zeros_like
+from ._numerics.norm import norm
+from ._numerics.scalars import dot
+from ._numerics.trees import each
+from ._optax.bridge import as_optimizer
+from ._protocol.node import within
+from ._protocol.objective import Objective
+from ._protocol.optimizer import AbstractOptimizer
+from ._protocol.state import (
     AbstractAnchoredState,
     AbstractCountedState,
     AbstractState,
@@ -64,9 +67,7 @@ from ._core.state import (
     state_of,
     zero_count,
 )
-from ._core.step import Step
-from ._core.trees import each
-from ._core.views import Views, views_field
+from ._protocol.step import Step
 from ._typing import OptState, Params, Updates
 
 __all__ = [

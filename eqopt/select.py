@@ -20,10 +20,11 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._core.layers import Reading
-from ._core.masks import AbstractSelector, Paths, Picks, under
-from ._core.source import source
-from ._core.trees import dotted, is_none, leaves
+from ._fields.printing import source
+from ._model.layers import Reading
+from ._model.masks import AbstractSelector
+from ._model.picks import Paths, Picks, under
+from ._numerics.trees import dotted, is_none, leaves
 from ._typing import checked
 
 __all__ = ["AbstractSelector", "leaf", "matrices", "path", "type", "where"]

@@ -10,24 +10,27 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_typing",
+    "_numerics",
     "control",
-    "_core",
+    "_fields",
+    "_model",
+    "_protocol",
+    "_optax",
     "_bases",
     "extend select schedules",
     "_precision",
     "tree",
+    "_inspect _surgery _checkpoint",
     "_combinators _transforms _wrappers",
     "_optimizers",
-    "_tools",
+    "_solve",
+    "_train",
     "compat testing",
     "__init__",
 ]
 RANKS = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
 ALGORITHMS = "_optimizers", "_transforms", "_wrappers"
-MATHS = [
-    f"_core.{x}"
-    for x in ["arrays", "fields", "norm", "numerics", "random", "scalars", "trees"]
-]
+MATHS = "_numerics", "_fields"
 # Five choose leaves or their places, and MultiSteps codes its own accumulator.
 EXCEPTIONS = "flatten", "freeze", "masked", "offload", "shard_state", "multi_steps"
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._core.arrays import cast_like, widen, working_dtype
-from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call, Want
-from .._core.masks import Mask, chosen
-from .._core.objective import Objective, split_extra
-from .._core.random import as_key
-from .._core.scalars import scalar
-from .._core.slots import slots
-from .._core.state import AbstractCountedState, Role, age, fields_of
-from .._core.step import Step, times
-from .._core.trees import each, leaves, only
+from .._model.masks import Mask, chosen
+from .._numerics.arrays import cast_like, widen, working_dtype
+from .._numerics.random import as_key
+from .._numerics.scalars import scalar
+from .._numerics.trees import each, leaves, only
+from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.call import Call, Want
+from .._protocol.objective import Objective, split_extra
+from .._protocol.slots import slots
+from .._protocol.state import AbstractCountedState, Role, age, fields_of
+from .._protocol.step import Step, times
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .hooked import AbstractHooked
 

@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.fields import hyperparameters, is_zero, resolve_schedules
-from .._core.layers import as_reading
-from .._core.layout import Layout
-from .._core.masks import Paths, Picks, chosen, mask_field, masks_of, picked
-from .._core.node import Part
-from .._core.optimizer import AbstractSingleStream
-from .._core.random import as_key, key_data
-from .._core.state import (
+from .._fields.checked import hyperparameters, is_zero, resolve_schedules
+from .._model.layers import as_reading
+from .._model.layout import Layout
+from .._model.masks import chosen, mask_field, masks_of, picked
+from .._model.picks import Paths, Picks
+from .._model.views import Views, layouts
+from .._numerics.random import as_key, key_data
+from .._numerics.trees import leaves
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractSingleStream
+from .._protocol.state import (
     AbstractCountedState,
     AbstractState,
     Role,
@@ -26,8 +29,6 @@ from .._core.state import (
     increment,
     zero_count,
 )
-from .._core.trees import leaves
-from .._core.views import Views, layouts
 from .._typing import KeyPath, Params, PyTree
 
 State = TypeVar("State")
@@ -134,13 +135,13 @@ class AbstractHooked(AbstractSingleStream[State]):
             filled |= {"count": increment(old.count), "start": old.start}
         return dataclasses.replace(new, **filled)
 
-    def _helpers(self, state: State) -> Sequence[Part]:
+    def _helpers(self, state: State) -> Sequence[Child]:
         found = []
         for name, inner in fields_of(state, Role.INNER).items():
             declared = declarations(type(state))[name]
             if declared.optimizer != "inner":
                 helper = getattr(self, declared.optimizer)
-                found.append(Part(helper, inner, None, declared.group))
+                found.append(Child(helper, inner, None, declared.group))
         return found
 
     def _readings(self, state: State) -> Mapping[str, ArrayLike]:

@@ -15,16 +15,18 @@ from jaxtyping import Array, ArrayLike, Bool, Inexact, Int
 
 import eqopt
 
-from .._core.arrays import cast_like, working_dtype, zeros_like
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.layout import Layout
-from .._core.masks import Mask, mask_field
-from .._core.node import Part
-from .._core.numerics import bounded
-from .._core.optimizer import AbstractOptimizer, check_single_stream
-from .._core.random import split_key
-from .._core.state import (
+from .._model.layout import Layout
+from .._model.masks import Mask, mask_field
+from .._model.views import Views, views_field
+from .._numerics.arithmetic import bounded
+from .._numerics.arrays import cast_like, working_dtype, zeros_like
+from .._numerics.random import split_key
+from .._numerics.trees import is_none, leaves, only, without
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer, check_single_stream
+from .._protocol.state import (
     AbstractCountedState,
     Role,
     age,
@@ -33,9 +35,7 @@ from .._core.state import (
     increment,
     state_of,
 )
-from .._core.step import Step, merge
-from .._core.trees import is_none, leaves, only, without
-from .._core.views import Views, views_field
+from .._protocol.step import Step, merge
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .context import Context
 from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
@@ -243,11 +243,11 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
                 states[path] = eqx.combine(_split(states[path])[1], summaries)
         return directions, gather([*states.values()], structure, state)
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         rest = without(params, self._matrices(params, model))
-        return [Part(self._fallback(), state.fallback, rest, "fallback")]
+        return [Child(self._fallback(), state.fallback, rest, "fallback")]
 
-    def _helpers(self, state: State) -> Sequence[Part]:
+    def _helpers(self, state: State) -> Sequence[Child]:
         return ()
 
     def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.fields import resolve_schedules
-from .._core.numerics import divide
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import declarations
-from .._core.step import Step
+from .._fields.checked import resolve_schedules
+from .._numerics.arithmetic import divide
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.state import declarations
+from .._protocol.step import Step
 from .._typing import PyTree
-from .leaf import AbstractRule, Leaf
+from .leaf import Leaf
 from .matrix import AbstractMatrixRule, Matrix, State
+from .rule import AbstractRule
 
 
 def _fields(state: Any) -> dict[str, Any]:

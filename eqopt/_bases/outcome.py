@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._core.arrays import cast_like, placed, widen
-from .._core.call import Want, no_direction
-from .._core.exact import read_exactly, write_exactly
-from .._core.memory import fetched, returned
-from .._core.node import Part
-from .._core.norm import all_finite
-from .._core.objective import Objective
-from .._core.slots import slots
-from .._core.step import merge
-from .._core.trees import each, leaves
-from .._core.walk import kept_frozen, unfrozen, walk
+from .._numerics.arrays import cast_like, placed, widen
+from .._numerics.memory import fetched, returned
+from .._numerics.norm import all_finite
+from .._numerics.trees import each, leaves
+from .._protocol.call import Want, no_direction
+from .._protocol.exact import read_exactly, write_exactly
+from .._protocol.node import Child
+from .._protocol.objective import Objective
+from .._protocol.slots import slots
+from .._protocol.step import merge
+from .._protocol.walk import kept_frozen, unfrozen, walk
 from .._typing import OptState, Params, PyTree, Updates
 from .context import Context, InitContext
 
@@ -96,7 +96,7 @@ class Outcome:
 class WrapperInitContext(InitContext):
     """What a wrapper's `init_state` may know, beside what any stage's may."""
 
-    _inner: Part
+    _inner: Child
 
     @property
     def trained(self) -> Params:
@@ -250,7 +250,7 @@ class WrapperContext(Context):
         """`new`, or `old` if a guard further out drops this step. See `Gate.passed`."""
         return each(self._call.gate.passed, new, old)
 
-    def _part(self, inner_state: OptState) -> Part:
+    def _part(self, inner_state: OptState) -> Child:
         return self._inner._replace(state=inner_state)
 
     def _idle(self, weight: Array, dtype: Any) -> Array:

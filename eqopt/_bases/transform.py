@@ -6,11 +6,11 @@ from typing import TypeVar, cast
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.arrays import cast_like
-from .._core.call import Call
-from .._core.optimizer import AbstractStage
-from .._core.state import AbstractState, CountState
-from .._core.trees import each
+from .._numerics.arrays import cast_like
+from .._numerics.trees import each
+from .._protocol.call import Call
+from .._protocol.optimizer import AbstractStage
+from .._protocol.state import AbstractState, CountState
 from .._typing import Params, PyTree, Updates
 from .context import Context, InitContext
 from .hooked import AbstractHooked

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, working_dtype
-from .._core.call import Call
-from .._core.numerics import bounded
-from .._core.optimizer import AbstractStage
-from .._core.step import is_step
-from .._core.trees import each
+from .._numerics.arithmetic import bounded
+from .._numerics.arrays import cast_like, working_dtype
+from .._numerics.trees import each
+from .._protocol.call import Call
+from .._protocol.optimizer import AbstractStage
+from .._protocol.step import is_step
 from .._typing import Params, PyTree, Updates
 from .context import Context, InitContext
 from .hooked import AbstractHooked

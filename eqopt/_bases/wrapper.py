@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.arrays import cast_like, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Want, no_direction
-from .._core.layers import as_reading
-from .._core.node import Part, within
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.state import (
+from .._model.layers import as_reading
+from .._model.views import Views
+from .._numerics.arrays import cast_like, widen
+from .._numerics.trees import each, leaves
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call, Want, no_direction
+from .._protocol.node import Child, within
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.state import (
     AbstractAnchoredState,
     AbstractCountedState,
     Role,
     declarations,
     fields_of,
 )
-from .._core.trees import each, leaves
-from .._core.views import Views
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .hooked import AbstractHooked
 from .outcome import Outcome, WrapperContext, WrapperInitContext
@@ -112,14 +112,14 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
             "with a field `inner_state`."
         )
 
-    def _inner(self, state: Any, params: Params) -> Part:
+    def _inner(self, state: Any, params: Params) -> Child:
         if not self.shares_state:
             state = getattr(state, self._inner_field(state))
-        return Part(self.inner, state, params, is_optional=self.passes_gradients)
+        return Child(self.inner, state, params, is_optional=self.passes_gradients)
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         self._mask_members(model)  # a mask that does not fit fails now
-        inner = Part(self.inner, self.inner._init(params, model, key), params)
+        inner = Child(self.inner, self.inner._init(params, model, key), params)
         if self.shares_state:
             return inner.state
         key = None if key is None else jax.random.fold_in(key, 1)
@@ -155,10 +155,10 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         new = eqx.combine(each(cast_like, new, old), old)
         return results, dataclasses.replace(new, **{name: outcome.inner_state})
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         return [self._inner(state, params)]
 
-    def _helpers(self, state: State) -> Sequence[Part]:
+    def _helpers(self, state: State) -> Sequence[Child]:
         return () if self.shares_state else super()._helpers(state)
 
     def _readings(self, state: State) -> Mapping[str, ArrayLike]:
@@ -178,7 +178,7 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
 
 def _lacking_step(optimizer: AbstractOptimizer[Any]) -> str:
     """The outermost optimizer that is to blame for giving no `Step`."""
-    found = (x for x in within(optimizer) if not (x.gives_step or x._is_plumbing))
+    found = (x for x in within(optimizer) if not (x.gives_step or x._only_routes))
     return type(next(found, optimizer)).__name__
 
 

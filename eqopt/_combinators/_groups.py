@@ -7,18 +7,18 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import jax
 from jaxtyping import Array
 
-from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call
-from .._core.masks import Paths
-from .._core.node import Part
-from .._core.optimizer import (
+from .._model.picks import Paths
+from .._numerics.random import split_key
+from .._numerics.trees import only
+from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import (
     AbstractOptimizer,
     AbstractSingleStream,
     check_single_stream,
 )
-from .._core.random import split_key
-from .._core.step import merge
-from .._core.trees import only
+from .._protocol.step import merge
 from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -38,7 +38,7 @@ def as_branch(outer: object, x: OptimizerLike | None) -> AbstractOptimizer[Any] 
 
 
 class AbstractGrouped(AbstractSingleStream[State]):
-    _is_plumbing: ClassVar[bool] = True
+    _only_routes: ClassVar[bool] = True
 
     @property
     def gives_step(self) -> bool:
@@ -82,9 +82,9 @@ class AbstractGrouped(AbstractSingleStream[State]):
             states.append(inner)
         return merge(*results), self._pack(states)
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         pairs = zip(self._groups(params, model), self._unpack(state), strict=True)
         return [
-            Part(opt, inner, only(params, paths), str(name))
+            Child(opt, inner, only(params, paths), str(name))
             for (name, opt, paths), inner in pairs
         ]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from .._core.node import within
-from .._core.optimizer import AbstractOptimizer
+from .._protocol.node import within
+from .._protocol.optimizer import AbstractOptimizer
 from .._typing import Params, PyTree
 
 State = TypeVar("State")

@@ -8,14 +8,14 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call, Want
-from .._core.node import Part, within
-from .._core.objective import Objective
-from .._core.optimizer import AbstractOptimizer, AbstractStage
-from .._core.random import split_key
-from .._core.trees import leaves, only, quoted
-from .._core.walk import is_rate, rate_stages
+from .._numerics.random import split_key
+from .._numerics.trees import leaves, only, quoted
+from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.call import Call, Want
+from .._protocol.node import Child, within
+from .._protocol.objective import Objective
+from .._protocol.optimizer import AbstractOptimizer, AbstractStage
+from .._protocol.walk import is_rate, rate_stages
 from .._typing import KeyPath, Params, PyTree, Updates
 from ._streams import (
     AbstractMultiStream,
@@ -48,7 +48,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     # Kept, since working them out on each use would be exponential in the nesting.
     _streams: tuple[int, int] = eqx.field(static=True, repr=False)
 
-    _is_plumbing: ClassVar[bool] = True
+    _only_routes: ClassVar[bool] = True
 
     def __init__(self, *stages: OptimizerLike):
         self.stages = tuple(map(as_optimizer, stages))
@@ -157,7 +157,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             return own.then(earlier) if i else call.objective
 
         stack, states, is_done = unpack(grads, self.n_in), [], False
-        parts = self._parts(state, params, call.model)
+        parts = self._children(state, params, call.model)
         applying = _applying_rates(parts, call.model) if call.rates else {}
         for i, part in enumerate(parts[:n]):
             stage, weights = self.stages[i], part.params
@@ -177,13 +177,13 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             return pack(stack), tuple(states)
         return call.emit(pack(stack), params), tuple(states)
 
-    def _parts(
+    def _children(
         self, state: tuple[Any, ...], params: Params, model: PyTree
-    ) -> Sequence[Part]:
-        return list(map(Part, self.stages, state, self._weights(params)))
+    ) -> Sequence[Child]:
+        return list(map(Child, self.stages, state, self._weights(params)))
 
 
-def _applying_rates(parts: Sequence[Part], model: PyTree) -> dict[KeyPath, int]:
+def _applying_rates(parts: Sequence[Child], model: PyTree) -> dict[KeyPath, int]:
     """For each leaf, the number of the stage that `rate_stages` would find."""
     found = [
         (is_rate(visit), i, path)

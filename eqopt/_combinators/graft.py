@@ -6,21 +6,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import widen, working_dtype
-from .._core.bridge import as_optimizer
-from .._core.call import Call, Want
-from .._core.fields import is_zero
-from .._core.layout import Layout, by_layer, lined_up, natural_layouts
-from .._core.node import Part
-from .._core.norm import norm
-from .._core.numerics import divide
-from .._core.optimizer import (
+from .._fields.checked import is_zero
+from .._model.layout import Layout, by_layer, lined_up, natural_layouts
+from .._numerics.arithmetic import divide
+from .._numerics.arrays import widen, working_dtype
+from .._numerics.norm import norm
+from .._numerics.trees import each
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call, Want
+from .._protocol.node import Child
+from .._protocol.optimizer import (
     AbstractOptimizer,
     AbstractSingleStream,
     check_single_stream,
 )
-from .._core.step import Step
-from .._core.trees import each
+from .._protocol.step import Step
 from .._typing import Params, PyTree, Updates
 from .parallel import Parallel
 
@@ -96,10 +96,10 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
         layouts = jax.tree.map_with_path(lambda path, _: found.get(path), params)
         return call.emit(each(_rescale, params, layouts, *streams), params), state
 
-    def _parts(
+    def _children(
         self, state: tuple[Any, Any], params: Params, model: PyTree
-    ) -> Sequence[Part]:
+    ) -> Sequence[Child]:
         return [
-            Part(self.direction, state[0], params, "direction"),
-            Part(self.magnitude, state[1], params, "magnitude"),
+            Child(self.direction, state[0], params, "direction"),
+            Child(self.magnitude, state[1], params, "magnitude"),
         ]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, widen, working_dtype
-from .._core.call import Call
-from .._core.fields import Size
-from .._core.node import Part
-from .._core.trees import each
+from .._fields.checked import Size
+from .._numerics.arrays import cast_like, widen, working_dtype
+from .._numerics.trees import each
+from .._protocol.call import Call
+from .._protocol.node import Child
 from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream
 
@@ -68,5 +68,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
         merged = each(self._merge, *self._inputs(grads))
         return call.emit(call.multiplied(merged), self._carry(params)), state
 
-    def _parts(self, state: tuple[()], params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(
+        self, state: tuple[()], params: Params, model: PyTree
+    ) -> Sequence[Child]:
         return ()

@@ -15,19 +15,20 @@ from jaxtyping import Array
 from wadler_lindig import AbstractDoc, pdoc
 
 from .._bases.wrapper import WrapperState
-from .._core.arrays import working_dtype
-from .._core.bridge import FromOptax, as_optimizer
-from .._core.call import Call
-from .._core.fields import AbstractChecked
-from .._core.layers import Reading, as_reading
-from .._core.layout import lined_up
-from .._core.masks import AbstractSelector, as_mask, check_lines_up, list_items, picked
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.state import increment, zero_count
-from .._core.step import times
-from .._core.trees import ancestor, leaves, quoted
-from .._core.walk import is_frozen, journeys, rate_stages
+from .._fields.checked import AbstractChecked
+from .._model.layers import Reading, as_reading
+from .._model.layout import lined_up
+from .._model.masks import AbstractSelector, as_mask, list_items, picked
+from .._model.picks import check_lines_up
+from .._numerics.arrays import working_dtype
+from .._numerics.trees import ancestor, leaves, quoted
+from .._optax.bridge import FromOptax, as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.state import increment, zero_count
+from .._protocol.step import times
+from .._protocol.walk import is_frozen, rate_stages, stages_by_leaf
 from .._typing import KeyPath, Params, PyTree, Updates
 
 Table = dict[KeyPath, Any]
@@ -43,7 +44,7 @@ class AbstractMultiplier(AbstractAround[Any]):
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 
     @abc.abstractmethod
-    def _factors(self, inner: Part, model: PyTree, count: Any) -> tuple[Table, Table]:
+    def _factors(self, inner: Child, model: PyTree, count: Any) -> tuple[Table, Table]:
         """The factors on the rates and on the decays, lined up with their leaves."""
 
     @property
@@ -59,9 +60,9 @@ class AbstractMultiplier(AbstractAround[Any]):
         return self.inner
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
-        inner = Part(self.inner, self.inner._init(params, model, key), params)
+        inner = Child(self.inner, self.inner._init(params, model, key), params)
         rates, decays = self._factors(inner, model, zero_count())
-        met, stages = journeys(inner, model), rate_stages(inner, model)
+        met, stages = stages_by_leaf(inner, model), rate_stages(inner, model)
         for path in (path for path in met if not is_frozen(met[path])):
             if path in rates and path not in stages:
                 raise ValueError(
@@ -95,7 +96,7 @@ class AbstractMultiplier(AbstractAround[Any]):
     def _apply(
         self, grads: Updates, state: Any, params: Params, call: Call
     ) -> tuple[PyTree, Any]:
-        (inner,) = self._parts(state, params, call.model)
+        (inner,) = self._children(state, params, call.model)
         count = state.count if self._counts else None
         rates, decays = self._factors(inner, call.model, count)
         call = dataclasses.replace(
@@ -109,15 +110,15 @@ class AbstractMultiplier(AbstractAround[Any]):
             new, count=increment(count)
         )
 
-    def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state if self._counts else state, params)]
+    def _children(self, state: Any, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state.inner_state if self._counts else state, params)]
 
     def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
         def shown(x: Any) -> str:
             is_known = not isinstance(x, jax.Array) and np.ndim(x) == 0
             return f"x{x:.3g}" if is_known else "varies"
 
-        inner = Part(self.inner, self.inner._init(params, model, None), params)
+        inner = Child(self.inner, self.inner._init(params, model, None), params)
         tables = zip(
             ("rate", "decay"), self._factors(inner, model, zero_count()), strict=True
         )
@@ -255,5 +256,5 @@ class Multiply(AbstractMultiplier):
         dicts = (x for x in (self.factors, self.weight_decay) if x.selectors)
         return any(callable(value) for x in dicts for value in x.values)
 
-    def _factors(self, inner: Part, model: PyTree, count: Any) -> tuple[Table, Table]:
+    def _factors(self, inner: Child, model: PyTree, count: Any) -> tuple[Table, Table]:
         return self.factors.of(model, count), self.weight_decay.of(model, count)

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax.tree_util import SequenceKey
 
-from .._core.fields import FRACTION, hyperparameters
-from .._core.layers import as_reading
-from .._core.layout import Layout, natural_layouts
-from .._core.node import AbstractNode, Part, within
-from .._core.optimizer import AbstractOptimizer
-from .._core.source import tree_of
-from .._core.trees import nodes, quoted, swapped
-from .._core.walk import rate_stages
+from .._fields.checked import FRACTION, hyperparameters
+from .._fields.printing import tree_of
+from .._model.layers import as_reading
+from .._model.layout import Layout, natural_layouts
+from .._numerics.trees import nodes, quoted, swapped
+from .._protocol.node import AbstractNode, Child, within
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.walk import rate_stages
 from .._typing import KeyPath, Params, PyTree
 from ..schedules import Product
 from .multiply import AbstractMultiplier, Table
@@ -129,7 +129,7 @@ class MuP(AbstractMultiplier):
             found[path] = _Growth(now, then, 1.0 if self.depth_alpha is None else depth)
         return found
 
-    def _factors(self, inner: Part, model: PyTree, count: Any) -> tuple[Table, Table]:
+    def _factors(self, inner: Child, model: PyTree, count: Any) -> tuple[Table, Table]:
         stages, rates, decays = rate_stages(inner, model), {}, {}
         alpha = self.depth_alpha or 0.0
         for path, growth in self._growths(inner.params, model).items():

@@ -3,11 +3,11 @@ from typing import Any
 
 from jaxtyping import Array
 
-from .._core.bridge import OptimizerLike, as_optimizer
-from .._core.call import Call
-from .._core.node import Part
-from .._core.optimizer import AbstractOptimizer
-from .._core.random import split_key
+from .._numerics.random import split_key
+from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
 from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream, check_not_owners, pack, unpack
 
@@ -81,8 +81,8 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
         )
         return self._join(results), states
 
-    def _parts(
+    def _children(
         self, state: tuple[Any, ...], params: Params, model: PyTree
-    ) -> Sequence[Part]:
+    ) -> Sequence[Child]:
         names = map(str, range(len(state)))
-        return list(map(Part, self.branches, state, self._deal(params), names))
+        return list(map(Child, self.branches, state, self._deal(params), names))

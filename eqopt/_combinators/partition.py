@@ -3,11 +3,11 @@ from typing import Any
 
 import equinox as eqx
 
-from .._core.bridge import OptimizerLike
-from .._core.masks import Labels, as_labels
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState
-from .._core.trees import leaves, quoted
+from .._model.labels import Labels, as_labels
+from .._numerics.trees import leaves, quoted
+from .._optax.bridge import OptimizerLike
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.state import AbstractState
 from .._typing import Params, PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 

@@ -5,9 +5,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.call import Call
-from .._core.fields import Size
-from .._core.node import Part
+from .._fields.checked import Size
+from .._protocol.call import Call
+from .._protocol.node import Child
 from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream, pack
 
@@ -72,5 +72,7 @@ class Reorder(AbstractMultiStream[tuple[()]]):
     ) -> tuple[PyTree, tuple[()]]:
         return call.emit(self._carry(grads), self._carry(params)), state
 
-    def _parts(self, state: tuple[()], params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(
+        self, state: tuple[()], params: Params, model: PyTree
+    ) -> Sequence[Child]:
         return ()

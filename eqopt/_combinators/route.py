@@ -4,11 +4,11 @@ from typing import Any
 
 import equinox as eqx
 
-from .._core.bridge import OptaxLike, OptimizerLike
-from .._core.masks import AbstractSelector, as_mask, chosen
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState
-from .._core.trees import leaves, quoted
+from .._model.masks import AbstractSelector, as_mask, chosen
+from .._numerics.trees import leaves, quoted
+from .._optax.bridge import OptaxLike, OptimizerLike
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.state import AbstractState
 from .._typing import Params, PyTree
 from ._groups import AbstractGrouped, Group, as_branch
 

@@ -5,13 +5,13 @@ from typing import Any, ClassVar, TypeVar
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.layers import Reading, as_reading
-from .._core.masks import AbstractSelector, as_mask, chosen
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.trees import quoted
+from .._model.layers import Reading, as_reading
+from .._model.masks import AbstractSelector, as_mask, chosen
+from .._numerics.trees import quoted
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -54,7 +54,7 @@ class Stacked(AbstractAround[State]):
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     axes: Any = eqx.field(converter=_as_axes, static=True)
 
-    _is_plumbing: ClassVar[bool] = True
+    _only_routes: ClassVar[bool] = True
 
     @property
     def gives_step(self) -> bool:
@@ -82,5 +82,5 @@ class Stacked(AbstractAround[State]):
         call = dataclasses.replace(call, model=self._read(call.model))
         return self.inner._apply(grads, state, params, call)
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params, model=self._read(model))]
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state, params, model=self._read(model))]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.fields import DECAY
-from .._core.scalars import scalar
+from .._fields.checked import DECAY
+from .._numerics.scalars import scalar
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

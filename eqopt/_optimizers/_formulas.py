@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.fields import is_zero
+from .._fields.checked import is_zero
 from .._typing import PyTree
 from ..extend import Leaf, Step, debias, divide, ema, sqrt
 

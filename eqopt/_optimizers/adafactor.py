@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.norm import clip_to
+from .._numerics.norm import clip_to
 from .._transforms.block import rms
 from .._typing import PyTree
 from ..extend import (

@@ -4,7 +4,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.numerics import bounded
+from .._numerics.arithmetic import bounded
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

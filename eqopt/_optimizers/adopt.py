@@ -5,7 +5,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import Schedule
+from .._fields.checked import Schedule
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

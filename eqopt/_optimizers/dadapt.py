@@ -1,8 +1,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.fields import Number, Schedule
-from .._core.scalars import inner_product, saturated, two_totals
+from .._fields.checked import Number, Schedule
+from .._numerics.scalars import inner_product, saturated, two_totals
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 from wadler_lindig import AbstractDoc, pdoc
 
-from .._core.fields import Number, resolve_schedules
-from .._core.scalars import saturated, scalar, total
+from .._fields.checked import Number, resolve_schedules
+from .._numerics.scalars import saturated, scalar, total
 from .._typing import PyTree
 from ..extend import (
     AbstractChecked,

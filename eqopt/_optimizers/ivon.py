@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import resolve_schedules
-from .._core.numerics import bounded
-from .._core.random import Seed, draw, key_data, standard_normal
-from .._core.scalars import inner_product, saturated
+from .._fields.checked import resolve_schedules
+from .._numerics.arithmetic import bounded
+from .._numerics.random import Seed, draw, key_data, standard_normal
+from .._numerics.scalars import inner_product, saturated
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

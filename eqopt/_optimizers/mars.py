@@ -4,7 +4,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.norm import clip_to
+from .._numerics.norm import clip_to
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

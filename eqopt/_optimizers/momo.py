@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.numerics import bounded
-from .._core.scalars import bounded_total, inner_product, scalar, two_totals
+from .._numerics.arithmetic import bounded
+from .._numerics.scalars import bounded_total, inner_product, scalar, two_totals
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

@@ -1,7 +1,7 @@
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-from .._core.random import Seed, key_data
+from .._numerics.random import Seed, key_data
 from .._transforms.noise import AddNoiseState, noisy
 from .._typing import PyTree
 from ..extend import (

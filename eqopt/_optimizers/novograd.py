@@ -5,9 +5,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import is_zero
-from .._core.norm import clip_to
-from .._core.numerics import bounded
+from .._fields.checked import is_zero
+from .._numerics.arithmetic import bounded
+from .._numerics.norm import clip_to
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

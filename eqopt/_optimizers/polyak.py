@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._core.scalars import scalar
+from .._numerics.scalars import scalar
 from .._typing import PyTree
 from ..extend import (
     AbstractTreeRule,

@@ -4,9 +4,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.fields import Number, Schedule
-from .._core.numerics import bounded
-from .._core.scalars import bounded_total, inner_product, saturated, total
+from .._fields.checked import Number, Schedule
+from .._numerics.arithmetic import bounded
+from .._numerics.scalars import bounded_total, inner_product, saturated, total
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
-from .._core.random import Seed, standard_normal
+from .._numerics.random import Seed, standard_normal
 from ..extend import (
     AbstractCountedState,
     AbstractRule,

@@ -3,7 +3,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import is_zero
+from .._fields.checked import is_zero
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,

@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.random import draw, key_data
-from .._core.scalars import saturated
+from .._numerics.random import draw, key_data
+from .._numerics.scalars import saturated
 from .._transforms.clip import clipped
 from .._typing import PyTree
 from ..control import maybe_do

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, BFloat16, UInt16, UInt32
 
-from .._core.arrays import cast_like, placed
+from .._numerics.arrays import cast_like, placed
 from .._typing import promoting
 from .quantized import Quantized
 from .rounding import (

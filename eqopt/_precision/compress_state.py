@@ -11,17 +11,24 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from .._bases.leaf import AbstractLeafwise
-from .._core.arrays import working_dtype
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.fields import Size
-from .._core.memory import fetched, is_on_host, offloaded
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer, AbstractStage
-from .._core.slots import Slot, slots, states_in
-from .._core.state import AbstractState, Random, Role, fields_of, increment, zero_count
-from .._core.trees import dotted, leaves
+from .._bases.rule import AbstractLeafwise
+from .._fields.checked import Size
+from .._numerics.arrays import working_dtype
+from .._numerics.memory import fetched, is_on_host, offloaded
+from .._numerics.trees import dotted, leaves
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer, AbstractStage
+from .._protocol.slots import Slot, slots, states_in
+from .._protocol.state import (
+    AbstractState,
+    Random,
+    Role,
+    fields_of,
+    increment,
+    zero_count,
+)
 from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
 from .rounding import fold, salt_words
@@ -146,10 +153,10 @@ class CompressState(AbstractAround[CompressedState]):
         results, inner_state = inner._apply(grads, state.inner_state, params, call)
         return results, CompressedState(increment(state.count), state.key, inner_state)
 
-    def _parts(
+    def _children(
         self, state: CompressedState, params: Params, model: PyTree
-    ) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+    ) -> Sequence[Child]:
+        return [Child(self.inner, state.inner_state, params)]
 
 
 class _Coded(AbstractAround[Any]):
@@ -224,16 +231,16 @@ class _Coded(AbstractAround[Any]):
         ):
             # Codes need a pass for their scales first. XLA would have it write the new
             # state in float32, where computing that twice moves half as many bytes.
-            again = jax.make_jaxpr(lambda: run(map(_disguised, olds))[1])()
+            again = jax.make_jaxpr(lambda: run(map(_behind_barrier, olds))[1])()
             if not again.effects:
                 twins = jax.core.eval_jaxpr(again.jaxpr, again.consts)
         return results, structure.unflatten(map(write, olds, news, twins))
 
-    def _parts(self, state: Any, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params)]
+    def _children(self, state: Any, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state, params)]
 
 
-def _disguised(slot: Slot) -> Slot:
+def _behind_barrier(slot: Slot) -> Slot:
     """The same, but XLA does not know that, and so shares no work on it."""
     if not is_quantized(slot.value):
         return slot

@@ -8,9 +8,9 @@ from jax import lax
 from jax.lax import optimization_barrier
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, widen, zeros_like
-from .._core.state import Remainder
-from .._core.trees import each, is_none, unzip
+from .._numerics.arrays import cast_like, widen, zeros_like
+from .._numerics.trees import each, is_none, unzip
+from .._protocol.state import Remainder
 from .._typing import OptState, Params, PyTree
 from .rounding import round_nearest
 from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing

@@ -4,9 +4,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, widen
-from .._core.state import Remainder
-from .._core.trees import each
+from .._numerics.arrays import cast_like, widen
+from .._numerics.trees import each
+from .._protocol.state import Remainder
 from .._typing import OptState, Params, PyTree
 from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 

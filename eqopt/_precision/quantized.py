@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, BFloat16, Int8
 
-from .._core.state import AbstractEncoded
+from .._protocol.state import AbstractEncoded
 
 
 class Quantized(AbstractEncoded):

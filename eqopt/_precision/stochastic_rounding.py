@@ -4,9 +4,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from .._core.arrays import widen
-from .._core.state import Random, increment, zero_count
-from .._core.trees import dotted, leaves
+from .._numerics.arrays import widen
+from .._numerics.trees import dotted, leaves
+from .._protocol.state import Random, increment, zero_count
 from .._typing import KeyPath, Params, PyTree
 from .rounding import fold, round_randomly, salt_words
 from .writes import AbstractCarefulWrite, AbstractWriteState

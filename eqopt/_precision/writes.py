@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import is_narrow, widen
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.exact import AbstractRounding
-from .._core.node import Part
-from .._core.optimizer import AbstractOptimizer
-from .._core.state import AbstractState
-from .._core.trees import leaves, only, quoted
+from .._numerics.arrays import is_narrow, widen
+from .._numerics.trees import leaves, only, quoted
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call
+from .._protocol.exact import AbstractRounding
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.state import AbstractState
 from .._typing import Params, PyTree, Updates
 from .rounding import round_nearest
 
@@ -76,5 +76,5 @@ class AbstractCarefulWrite(AbstractRounding[State]):
         new, state = self._write(values, weights, state)
         return eqx.combine(call.emit_weights(new, params), results), state
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state.inner_state, params)]
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state.inner_state, params)]

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.norm import clip_to
+from .._numerics.norm import clip_to
 from ..extend import AbstractLeafTransform, CountState, Leaf, NonNegative, norm
 
 

@@ -3,7 +3,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.norm import clip_to
+from .._numerics.norm import clip_to
 from ..extend import (
     AbstractCountedState,
     AbstractTransform,

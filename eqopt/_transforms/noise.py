@@ -3,7 +3,7 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core.random import Seed, draw, key_data
+from .._numerics.random import Seed, draw, key_data
 from ..extend import (
     AbstractCountedState,
     AbstractTransform,

@@ -4,7 +4,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._core.trees import leaves
+from .._numerics.trees import leaves
 from .._typing import PyTree
 from ..extend import AbstractTransform, Context, CountState, Updates, each
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.trees import leaves, quoted
+from .._numerics.trees import leaves, quoted
 from .._typing import KeyPath
 from ..extend import (
     AbstractTransform,

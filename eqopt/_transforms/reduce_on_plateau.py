@@ -4,8 +4,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._core.fields import is_zero
-from .._core.scalars import scalar
+from .._fields.checked import is_zero
+from .._numerics.scalars import scalar
 from ..extend import (
     AbstractCountedState,
     AbstractTransform,

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.random import Seed
-from .._core.scalars import inner_product
-from .._core.trees import leaves, quoted
+from .._numerics.random import Seed
+from .._numerics.scalars import inner_product
+from .._numerics.trees import leaves, quoted
 from ..extend import (
     AbstractCountedState,
     AbstractTransform,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.scalars import scalar
+from .._numerics.scalars import scalar
 from ..extend import Layout, Step, by_layer
 
 

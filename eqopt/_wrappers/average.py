@@ -8,8 +8,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.fields import is_zero
-from .._core.scalars import scalar
+from .._fields.checked import is_zero
+from .._numerics.scalars import scalar
 from ..extend import (
     AbstractCountedState,
     AbstractWrapper,

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import is_zero
-from .._core.scalars import inner_product
+from .._fields.checked import is_zero
+from .._numerics.scalars import inner_product
 from ..extend import (
     AbstractWrapper,
     Layout,

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.trees import unzip
+from .._numerics.trees import unzip
 from ..extend import (
     AbstractCountedState,
     AbstractWrapper,

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.arrays import cast_like, is_narrow, widen
-from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call, Want
-from .._core.exact import AbstractRounding
-from .._core.masks import AbstractSelector, is_uniform
-from .._core.node import AbstractNode, Part, within
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.trees import leaves, quoted
+from .._model.masks import AbstractSelector, is_uniform
+from .._numerics.arrays import cast_like, is_narrow, widen
+from .._numerics.trees import leaves, quoted
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.call import Call, Want
+from .._protocol.exact import AbstractRounding
+from .._protocol.node import AbstractNode, Child, within
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._typing import KeyPath, Params, PyTree, Updates
 from ..tree import tree_ravel
 
@@ -101,5 +101,5 @@ class Flatten(AbstractAround[State]):
             return jax.tree.map(lambda _: None, params), state
         return call.emit(unravel(cast_like(update, vector)), params), state
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params, is_flat=True)]
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state, params, is_flat=True)]

@@ -6,14 +6,15 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call, Want
-from .._core.fields import is_zero
-from .._core.masks import AbstractSelector, Picks, as_mask, overlaid, overlay, picked
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.step import Step, is_step
-from .._core.trees import leaves, only, without
+from .._fields.checked import is_zero
+from .._model.masks import AbstractSelector, as_mask, picked
+from .._model.picks import Picks, overlaid, overlay
+from .._numerics.trees import leaves, only, without
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.call import Call, Want
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.step import Step, is_step
 from .._typing import KeyPath, Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -47,7 +48,7 @@ class Freeze(AbstractAround[State]):
     frozen: AbstractSelector = eqx.field(static=True)
 
     flattenable: ClassVar[bool] = True
-    _is_plumbing: ClassVar[bool] = True
+    _only_routes: ClassVar[bool] = True
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, frozen: Any):
         self.inner = as_optimizer(inner)
@@ -94,12 +95,12 @@ class Freeze(AbstractAround[State]):
             hidden, params if call.want is Want.WEIGHTS else None, results
         ), state
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         picks = picked(self.frozen, model)
         whole = {path for path, pick in picks.items() if pick is True}
         return [
-            Part(None, None, only(params, whole)),
-            Part(self.inner, state, without(params, whole), hidden=picks),
+            Child(None, None, only(params, whole)),
+            Child(self.inner, state, without(params, whole), hidden=picks),
         ]
 
     def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:

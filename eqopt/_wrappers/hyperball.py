@@ -5,8 +5,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.fields import is_zero
-from .._core.numerics import bounded
+from .._fields.checked import is_zero
+from .._numerics.arithmetic import bounded
 from ..extend import (
     AbstractState,
     AbstractWrapper,

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._core.fields import POSITIVE, Number, Range
+from .._fields.checked import POSITIVE, Number, Range
 from ..extend import (
     AbstractState,
     AbstractWrapper,

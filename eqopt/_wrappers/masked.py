@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.bridge import as_optimizer
-from .._core.call import Call
-from .._core.masks import AbstractSelector, as_mask, chosen
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.state import AbstractState
-from .._core.step import merge
-from .._core.trees import only, without
+from .._model.masks import AbstractSelector, as_mask, chosen
+from .._numerics.trees import only, without
+from .._optax.bridge import as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.state import AbstractState
+from .._protocol.step import merge
 from .._typing import OptState, Params, PyTree, Updates
 
 
@@ -45,7 +45,7 @@ class Masked(AbstractAround[MaskedState]):
 
     flattenable: ClassVar[bool] = True
     passes_gradients: ClassVar[bool] = True
-    _is_plumbing: ClassVar[bool] = True
+    _only_routes: ClassVar[bool] = True
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> MaskedState:
         part = only(params, chosen(self.mask, model))
@@ -61,8 +61,8 @@ class Masked(AbstractAround[MaskedState]):
         passed = call.emit(without(grads, paths), params)
         return merge(results, passed), MaskedState(inner_state)
 
-    def _parts(
+    def _children(
         self, state: MaskedState, params: Params, model: PyTree
-    ) -> Sequence[Part]:
+    ) -> Sequence[Child]:
         part = only(params, chosen(self.mask, model))
-        return [Part(self.inner, state.inner_state, part)]
+        return [Child(self.inner, state.inner_state, part)]

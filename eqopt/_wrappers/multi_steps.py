@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .._core.fields import POSITIVE, Schedule
-from .._core.node import Window
-from .._core.scalars import scalar
-from .._core.state import Accumulator, Declaration, Role, upgraded
-from .._core.trees import dotted, is_none
-from .._core.windows import any_open, windows
+from .._fields.checked import POSITIVE, Schedule
+from .._numerics.scalars import scalar
+from .._numerics.trees import dotted, is_none
 from .._precision.codec import Stored, is_compressed, load, store
 from .._precision.rounding import fold
+from .._protocol.node import Window
+from .._protocol.state import Accumulator, Declaration, Role, upgraded
+from .._protocol.windows import any_open, windows
 from .._typing import KeyPath, PyTree
 from ..extend import (
     AbstractState,

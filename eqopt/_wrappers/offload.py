@@ -4,12 +4,12 @@ from typing import Any, ClassVar, TypeVar
 import jax
 from jaxtyping import Array
 
-from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call
-from .._core.memory import fetched, offloaded
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.slots import Slot, slots
+from .._numerics.memory import fetched, offloaded
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.slots import Slot, slots
 from .._typing import OptState, Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -74,5 +74,5 @@ class Offload(AbstractAround[State]):
         results, state = self.inner._apply(grads, fetched(state), params, call)
         return results, _offloaded(state, params)
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params)]
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state, params)]

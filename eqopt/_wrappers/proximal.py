@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._core.trees import leaves, quoted
+from .._numerics.trees import leaves, quoted
 from .._typing import PyTree
 from ..extend import (
     AbstractWrapper,

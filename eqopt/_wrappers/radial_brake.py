@@ -5,8 +5,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.numerics import bounded
-from .._core.scalars import inner_product
+from .._numerics.arithmetic import bounded
+from .._numerics.scalars import inner_product
 from ..extend import (
     AbstractWrapper,
     Fraction,

@@ -3,8 +3,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.scalars import scalar
-from .._core.trees import unzip
+from .._numerics.scalars import scalar
+from .._numerics.trees import unzip
 from ..extend import (
     AbstractAnchoredState,
     AbstractCountedState,

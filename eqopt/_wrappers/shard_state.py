@@ -7,11 +7,11 @@ import jax.core
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .._core.bridge import OptaxLike, as_optimizer
-from .._core.call import Call
-from .._core.node import Part
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.trees import each
+from .._numerics.trees import each
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.call import Call
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -86,5 +86,5 @@ class ShardState(AbstractAround[State]):
         )
         return each(lambda x, w: self._move(x, w, False), results, params), state
 
-    def _parts(self, state: State, params: Params, model: PyTree) -> Sequence[Part]:
-        return [Part(self.inner, state, params)]
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return [Child(self.inner, state, params)]

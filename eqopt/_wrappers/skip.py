@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
-from .._core.norm import all_finite
-from .._core.trees import trainable
+from .._numerics.norm import all_finite
+from .._numerics.trees import trainable
 from .._typing import PyTree, checked, promoting
 from ..extend import Params, Updates, norm, zero_count
 

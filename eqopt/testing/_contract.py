@@ -16,14 +16,14 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .._core.bridge import OptaxLike, as_optimizer
-from .._core.memory import fetched
-from .._core.node import within
-from .._core.optimizer import AbstractOptimizer
-from .._core.slots import states_in
-from .._core.state import AbstractState, Role, fields_of
-from .._core.trees import dotted, leaves, quoted, trainable, without
-from .._tools.checkpoint import load, save
+from .._checkpoint.file import load, save
+from .._numerics.memory import fetched
+from .._numerics.trees import dotted, leaves, quoted, trainable, without
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.node import within
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.slots import states_in
+from .._protocol.state import AbstractState, Role, fields_of
 from .._typing import PyTree, checked, promoting
 from ..tree import l2_norm, tree_map_params
 from ._expect import (

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.node import within
-from .._core.optimizer import AbstractOptimizer
-from .._core.trees import leaves, quoted
+from .._numerics.trees import leaves, quoted
+from .._protocol.node import within
+from .._protocol.optimizer import AbstractOptimizer
 from .._typing import PyTree
 
 _REPORTERS = {"beartype", "equinox", "jax", "jaxtyping", "numpy", "optax"}

@@ -12,17 +12,17 @@ from jaxtyping import Array, ArrayLike
 
 from .._bases.context import Context, InitContext
 from .._bases.tree import AbstractTreeRule
-from .._core.fields import NonNegative
-from .._core.node import Part, within
-from .._core.optimizer import AbstractAround, AbstractOptimizer
-from .._core.slots import states_in
-from .._core.state import AbstractCountedState, AbstractState, Shared
-from .._core.trees import each, quoted, trainable
-from .._core.walk import is_frozen, journeys, walk
-from .._tools.describe import describe
-from .._tools.loss_scale import loss_scale
-from .._tools.metrics import metrics
-from .._tools.replace import replace
+from .._fields.checked import NonNegative
+from .._inspect.describe import describe
+from .._inspect.loss_scale import loss_scale
+from .._inspect.metrics import metrics
+from .._numerics.trees import each, quoted, trainable
+from .._protocol.node import Child, within
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.slots import states_in
+from .._protocol.state import AbstractCountedState, AbstractState, Shared
+from .._protocol.walk import is_frozen, stages_by_leaf, walk
+from .._surgery.replace import replace
 from .._typing import Params, PyTree, Updates
 from ._expect import Refusals, expect, values
 from ._problem import Loss, advance, cast, inputs, noise, randomized, train
@@ -128,7 +128,7 @@ def true_model(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
 def nothing_lost(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     """the tools reach every optimizer inside"""
     state = opt.init(model)
-    visits = walk(Part(opt, state, trainable(model)), model)
+    visits = walk(Child(opt, state, trainable(model)), model)
     reached = {id(visit.state) for visit in visits}
     for path, node in states_in(state).items():
         expect(
@@ -162,7 +162,7 @@ def any_layout(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
         return {"blocks": [each(lambda x, n=n: n * x, block) for block, n in pairs]}
 
     def treatments(model: PyTree) -> set[tuple[Any, ...]]:
-        met = journeys(Part(opt, opt.init(model), model), model).items()
+        met = stages_by_leaf(Child(opt, opt.init(model), model), model).items()
         return {
             (path[-1], *(v.groups for v in journey), is_frozen(journey))
             for path, journey in met

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.arrays import widen
-from .._core.optimizer import AbstractOptimizer
-from .._core.trees import trainable
+from .._numerics.arrays import widen
+from .._numerics.trees import trainable
+from .._protocol.optimizer import AbstractOptimizer
 from .._typing import PyTree
 
 

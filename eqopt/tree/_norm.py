@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Real
 
-from .._core.norm import clip_to, norm
+from .._numerics.norm import clip_to, norm
 from .._typing import PyTree, checked, promoting
 
 

@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import optax
 
-from .._core.bridge import placeholder
-from .._core.state import AbstractState, Role, fields_of
+from .._optax.bridge import placeholder
 from .._precision.quantized import Quantized
+from .._protocol.state import AbstractState, Role, fields_of
 from .._typing import PyTree, checked
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import eqopt
 from eqopt import select
-from eqopt._core.trees import dotted, leaves
+from eqopt._numerics.trees import dotted, leaves
 from tests.helpers import arrays, assert_close, f32, mlp, run
 
 KEY = jax.random.key(0)

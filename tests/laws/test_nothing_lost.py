@@ -129,7 +129,7 @@ def test_a_rejected_gradient_is_counted():
 
 
 def test_the_tools_import_no_algorithm():
-    for path in Path(eqopt.__file__).with_name("_tools").glob("*.py"):
+    for path in Path(eqopt.__file__).with_name("_inspect").glob("*.py"):
         imports = (
             x
             for x in ast.walk(ast.parse(path.read_text()))

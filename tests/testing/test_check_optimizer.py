@@ -12,9 +12,9 @@ from jax.experimental import io_callback
 
 import eqopt
 from eqopt import extend
-from eqopt._core.call import Want
-from eqopt._core.optimizer import AbstractStage
-from eqopt._core.trees import each
+from eqopt._numerics.trees import each
+from eqopt._protocol.call import Want
+from eqopt._protocol.optimizer import AbstractStage
 from eqopt.testing import check_optimizer
 
 

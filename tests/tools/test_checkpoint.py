@@ -14,8 +14,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from eqopt import Adam
-from eqopt._core.state import AbstractCountedState
-from eqopt._tools.checkpoint import load, save
+from eqopt._checkpoint.file import load, save
+from eqopt._protocol.state import AbstractCountedState
 from tests.helpers import lenient
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eqopt
-from eqopt._core.norm import all_finite
+from eqopt._numerics.norm import all_finite
 from eqopt.tree import clip_grads, l2_norm
 from tests.helpers import arrays, assert_close, f32, mlp
 from tests.platforms import as_on, branches, lowered

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import eqopt
 from eqopt import extend
-from eqopt._core.optimizer import AbstractStage
 from eqopt._precision.codec import compress, is_compressed, is_quantized, load, store
+from eqopt._protocol.optimizer import AbstractStage
 
 from ..catalog import OPTIMIZERS
 from ..helpers import assert_close, problem, run, sampled

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import eqopt
-from eqopt._core.memory import fetched, is_on_host
+from eqopt._numerics.memory import fetched, is_on_host
 from tests.helpers import assert_close, needs, problem, run
 from tests.platforms import branches, lowered, reads_branches
 

@@ -13,10 +13,10 @@ from jax import lax
 from jax.lax import Precision
 from jaxtyping import Array, Inexact
 
-from ..._core.arrays import widen
-from ..._core.fields import AbstractChecked, Size
-from ..._core.norm import norm
-from ..._core.numerics import divide
+from ..._fields.checked import AbstractChecked, Size
+from ..._numerics.arithmetic import divide
+from ..._numerics.arrays import widen
+from ..._numerics.norm import norm
 from ..._typing import checked, promoting
 from ._linalg import FADED, FAST, FULL, adjoint, adjoint_times, times, times_adjoint
 

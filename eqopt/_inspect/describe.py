@@ -1,0 +1,103 @@
+"""Find out what an optimizer does to each leaf of a model."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._model.layers import Reading
+from .._numerics.arrays import is_narrow
+from .._numerics.trees import dotted, leaves, trainable
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.exact import AbstractRounding
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.slots import slots
+from .._protocol.walk import Visit, is_frozen, raw_leaves, stages_by_leaf
+from .._typing import KeyPath, PyTree, checked
+from .description import NOT_TRAINABLE, PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
+
+
+def _nbytes(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _bytes_by_leaf(top: Child) -> dict[KeyPath | None, int]:
+    found = collections.Counter()
+    for slot in slots(top.state, top.params):
+        found[slot.leaf] += _nbytes(slot.value)
+    return found
+
+
+def _remarks(visit: Visit) -> dict[KeyPath, str]:
+    stage = visit.optimizer
+    return {} if stage is None else stage._remarks(visit.params, visit.model)
+
+
+def _frozen_share(path: KeyPath, journey: list[Visit]) -> float:
+    picks = (visit.hidden.get(path, False) for visit in journey if visit.hidden)
+    return float(np.mean(functools.reduce(np.logical_or, picks, is_frozen(journey))))
+
+
+def _stages(journey: list[Visit]) -> Iterator[str]:
+    shown = ()
+    for visit in journey:
+        stage = visit.optimizer
+        if stage is not None and stage._only_routes:
+            continue
+        name = "frozen" if stage is None else stage._title
+        if visit.groups not in (shown, ()):
+            name = f"[{'/'.join(visit.groups)}] {name}"
+        shown = visit.groups
+        yield name
+
+
+def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
+    top = Child(opt, opt.init(model), trainable(model))
+    reading = Reading(model)
+    met, sizes = stages_by_leaf(top, reading), _bytes_by_leaf(top)
+    visits = {id(visit): visit for journey in met.values() for visit in journey}
+    remarks = {key: _remarks(visit) for key, visit in visits.items()}
+    raw, rows = set(raw_leaves(met)), []
+    for path, weight in leaves(top.params).items():
+        journey, warnings = met[path], [RAW_GRADIENT] if path in raw else []
+        is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in journey)
+        if is_narrow(weight) and not is_careful and not is_frozen(journey):
+            warnings.append(PLAIN_ROUNDING)
+        if path in reading.untrainable and not is_frozen(journey):
+            warnings.append(NOT_TRAINABLE)
+        rows.append(
+            Row(
+                tuple(dotted((key,)) for key in path),
+                weight.shape,
+                journey[-1].model.places[path].stacked,
+                weight.dtype.name,
+                tuple(_stages(journey)),
+                tuple(filter(None, (remarks[id(v)].get(path) for v in journey))),
+                sizes[path],
+                _frozen_share(path, journey),
+                tuple(warnings),
+            )
+        )
+    return Description(tuple(rows), _nbytes(top.params), _nbytes(top.state))
+
+
+@checked
+def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Description:
+    """A table of the leaves, by the stages that they meet, with their state's bytes.
+
+    Nothing is allocated, and `model` may be abstract, from `eqx.filter_eval_shape`. The
+    table flags leaves that would get their raw gradient added, and 16-bit weights that
+    would lose small steps. Print the result, or leave it as a notebook cell's value.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> table = eqopt.describe(eqopt.Adam(1e-3), {"w": jnp.ones((10, 10))})
+        >>> table.parameters, table.state_bytes
+        (100, 804)
+    """
+    return eqx.filter_eval_shape(lambda m: _describe(as_optimizer(opt), m), model)

@@ -1,0 +1,84 @@
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._model.picks import overlaid
+from .._numerics.arrays import cast_like, widen
+from .._numerics.memory import fetched
+from .._numerics.trees import leaves, trainable
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.checks import check_state
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
+from .._typing import KeyPath, PyTree, checked, promoting
+from ..tree import tree_ravel
+
+Model = TypeVar("Model")
+
+
+def _evaluated(part: Child, model: PyTree) -> dict[KeyPath, Array]:
+    """The weights to evaluate, by path, but for those that are the model's own."""
+    optimizer, state, params = part[:3]
+    model = model if part.model is None else part.model
+    if optimizer is None:
+        return {}
+    if part.hidden:
+        seen = overlaid(part.hidden, None, params)
+        found = _evaluated(part._replace(params=seen, hidden=None), model)
+        tree = jax.tree.map_with_path(lambda path, _: found.get(path), params)
+        return leaves(overlaid(part.hidden, params, tree))
+    if part.is_flat:
+        vector, unravel = tree_ravel(jax.tree.map(widen, params))
+        found = _evaluated(Child(optimizer, state, vector), vector)
+        return leaves(unravel(cast_like(found[()], vector))) if found else {}
+    own = optimizer._evaluated(state, params, model)
+    if own is not None and not optimizer.takes_detours:
+        return leaves(own)
+    # Having undone a detour, an average further in has the last word.
+    found = leaves(own)
+    params = jax.tree.map_with_path(
+        lambda p, w: cast_like(found[p], w) if p in found else w, params
+    )
+    for inner in optimizer._children(state, params, model):
+        found |= _evaluated(inner, model)
+    return found
+
+
+@eqx.filter_jit
+@promoting
+def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
+    check_state(state, eqx.filter_eval_shape(optimizer.init, model))
+    params = trainable(model)
+    found = _evaluated(Child(optimizer, fetched(state), params), model)
+    return jax.tree.map_with_path(
+        lambda p, w: jnp.copy(cast_like(found[p], w)) if p in found else None, params
+    )
+
+
+@checked
+def eval_params(
+    opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree, model: Model
+) -> Model:
+    """The model with the weights to evaluate and export.
+
+    Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
+    under `Lookahead`, the unperturbed ones under `SAM`, and the `eval_weights` of a
+    wrapper of your own, wherever in `opt` these are. Of several averages, the
+    outermost decides.
+
+    Such leaves have the model's dtypes and buffers of their own, so they outlive the
+    donation of `state`. Any other leaf is `model`'s own array.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> average = eqopt.EMA(eqopt.SGD(1.0), 0.5, debias=False)
+        >>> opt, w = eqopt.Chain(eqopt.Clip(1.0), average), jnp.zeros(())
+        >>> w, state = opt.step(jnp.array(9.0), w, opt.init(w))
+        >>> print(w, eqopt.eval_params(opt, state, w))
+        -1.0 -0.5
+    """
+    found = _copies(as_optimizer(opt), state, model)
+    return eqx.combine(found, model) if jax.tree.leaves(found) else model

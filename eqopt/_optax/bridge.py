@@ -1,0 +1,251 @@
+"""Optax's transformations as optimizers, and the other way round.
+
+An optimizer inside an Optax chain is a guest of the `FromOptax` around that chain. The
+two find each other while tracing, so that the guest sees the stored dtype, and the
+tools see the guest.
+"""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+from wadler_lindig import TextDoc
+
+from .._numerics.arrays import cast_like, place_with, widen, working_dtype
+from .._numerics.trees import each, is_none, leaves, nodes, only
+from .._protocol.call import Call
+from .._protocol.exact import AbstractRounding
+from .._protocol.node import Child, within
+from .._protocol.optimizer import AbstractOptimizer, AbstractStage
+from .._protocol.slots import slots, states_in
+from .._protocol.state import AbstractState
+from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
+
+OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
+
+# Extra arguments that the loops pass unasked, for which a stage may have no room.
+_OFFERED = {"aux", "flush", "microbatches", "residual_fn", "weight"}
+
+
+def placeholder() -> PyTree:
+    """Optax's leafless stand-in for a model, which its own wrappers recognise."""
+    seen = []
+    optax.tree_map_params(lambda params: seen.append(params) or (), lambda x: x, ())
+    return seen[0]
+
+
+def _plugged(tree: PyTree, hole: Any) -> PyTree:
+    return jax.tree.map(lambda x: hole if x is None else x, tree, is_leaf=is_none)
+
+
+class _Host(NamedTuple):
+    """The weights as they are stored, and each guest that has made a state for them."""
+
+    stored: dict[KeyPath, Array]
+    guests: list[Child]
+
+
+_HOST = contextvars.ContextVar[_Host | None]("host", default=None)
+
+
+@contextlib.contextmanager
+def _hosting(params: Params) -> Iterator[list[Child]]:
+    token = _HOST.set(host := _Host(leaves(params), []))
+    try:
+        yield host.guests
+    finally:
+        _HOST.reset(token)
+
+
+class _Guest:
+    """An optimizer behind Optax's two functions, which clients can hash."""
+
+    def __init__(self, opt: AbstractOptimizer[Any]):
+        self.opt = opt
+
+    def _stored(self, params: PyTree) -> PyTree:
+        """`params` in their stored dtypes, if a host widened them and it matters."""
+        host = _HOST.get()
+        rounds = (isinstance(x, AbstractRounding) for x in within(self.opt))
+        if host is None or not any(rounds):
+            return params
+        if not leaves(params).keys() <= host.stored.keys():
+            raise ValueError(
+                "An Optax wrapper, such as `flatten`, hides the weights' dtypes from "
+                "the eqopt optimizer in it, which rounds them. Put that one outside."
+            )
+        return jax.tree.map_with_path(
+            lambda path, w: w.astype(host.stored[path].dtype), params
+        )
+
+    def init(self, params: PyTree) -> OptState:
+        state = self.opt.init(self._stored(params))
+        if (host := _HOST.get()) is not None:
+            host.guests.append(Child(self.opt, state, params))
+        return state
+
+    def update(
+        self,
+        updates: Updates,
+        state: OptState,
+        params: PyTree = None,
+        **extra_args: Any,
+    ) -> tuple[Updates, OptState]:
+        return self.opt.update(updates, state, self._stored(params), **extra_args)
+
+
+class FromOptax(AbstractStage[Any]):
+    """An Optax transformation, with its own state. See `from_optax`."""
+
+    tx: optax.GradientTransformation = eqx.field(static=True)
+
+    flattenable: ClassVar[bool] = True  # as in Optax, that is the user's word
+    descends: ClassVar[bool | None] = None
+    takes_stacked: ClassVar[bool | None] = None  # as DP-SGD does
+
+    @property
+    def _title(self) -> str:
+        return "Optax"
+
+    def __pdoc__(self, **options: Any) -> TextDoc:
+        return TextDoc("from_optax(<a transformation>)")
+
+    def _hole(self, weights: Params) -> optax.MaskedNode | None:
+        """`None`, unless the transformation takes that for a weight, as GaLore does."""
+        try:
+            with _hosting(weights):
+                jax.eval_shape(self.tx.init, weights)
+        except AttributeError:
+            return optax.MaskedNode()
+
+    def _start(self, params: Params) -> tuple[Any, list[Child]]:
+        """Optax's state, and the guests in it."""
+        if params is None:  # masks take only the placeholder, and `flatten` only arrays
+            with contextlib.suppress(ValueError):
+                return self._start(placeholder())
+            params = jnp.zeros(1)
+        weights = jax.tree.map(widen, params)
+        weights = _plugged(weights, self._hole(weights))
+        with _hosting(params) as guests:
+            return self.tx.init(weights), guests
+
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
+        (state, _), weights = self._start(params), leaves(params)
+        arrays = (
+            place_with(slot.value, weights[slot.leaf])
+            if slot.leaf is not None and eqx.is_inexact_array(slot.value)
+            else slot.value
+            for slot in slots(state, params)
+        )
+        return jax.tree.structure(state).unflatten(arrays)
+
+    def _apply(
+        self, grads: Updates, state: Any, params: Params, call: Call
+    ) -> tuple[PyTree, Any]:
+        def fill(weight: Array, grad: Array | None) -> Array:
+            dtype = working_dtype(weight)
+            return jnp.zeros_like(weight, dtype) if grad is None else grad.astype(dtype)
+
+        extra = call.extra | call.objective_for(self, params)._as_extra()
+        takes = inspect.signature(self.tx.update).parameters
+        if not any(x.kind is x.VAR_KEYWORD for x in takes.values()):
+            extra = {k: x for k, x in extra.items() if k in takes or k not in _OFFERED}
+        if extra.get("grad") is not None:
+            extra["grad"] = each(fill, params, extra["grad"])
+        weights = jax.tree.map(widen, params)
+        full, seen = _plugged((each(fill, params, grads), weights), self._hole(weights))
+        with _hosting(params):
+            updates, new = optax.with_extra_args_support(self.tx).update(
+                full, state, seen if call.has_params else None, **extra
+            )
+        updates, given = each(lambda _, x: x, params, updates), leaves(grads)
+        new = jax.tree.map(cast_like, new, state)
+        if len(given) < len(leaves(params)):
+            # Optax cannot skip a leaf, so undo what the zeros did to its state.
+            pairs = zip(slots(state, params), jax.tree.leaves(new), strict=True)
+            new = jax.tree.structure(state).unflatten(
+                x if old.leaf is None or old.leaf in given else old.value
+                for old, x in pairs
+            )
+        return call.emit(call.multiplied(only(updates, given)), params), new
+
+    def _children(self, state: Any, params: Params, model: PyTree) -> Sequence[Child]:
+        if not any(isinstance(x, AbstractState) for x in states_in(state).values()):
+            return ()
+        parts, actual, paths = [], nodes(state), leaves(params).keys()
+
+        def look() -> None:
+            fresh, guests = self._start(params)
+            places = {id(node): path for path, node in nodes(fresh).items()}
+            for guest in guests:
+                if id(guest.state) in places and jax.tree.leaves(guest.state):
+                    own, seen = actual[places[id(guest.state)]], leaves(guest.params)
+                    is_flat = not seen.keys() <= paths
+                    part = params if is_flat else only(params, seen)
+                    parts.append(Child(guest.optimizer, own, part, is_flat=is_flat))
+
+        jax.eval_shape(look)
+        return parts
+
+
+@checked
+def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
+    """Make an optimizer of an Optax transformation.
+
+    It then takes a model as it is, works in float32 for 16-bit weights, and has `step`.
+    Wrappers and combinators do this themselves to a transformation they are given.
+    `from_optax(to_optax(opt))` is `opt`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, eqopt
+        >>> opt, w = eqopt.from_optax(optax.sgd(0.5)), jnp.ones(2)
+        >>> print(opt.step(w, w, opt.init(w))[0])
+        [0.5 0.5]
+    """
+    if isinstance(tx, optax.MultiSteps):
+        tx = optax.GradientTransformationExtraArgs(tx.init, cast(Any, tx.update))
+    guest = getattr(tx.init, "__self__", None)
+    is_ours = isinstance(guest, _Guest) and tx.update == guest.update
+    return cast(_Guest, guest).opt if is_ours else FromOptax(tx)
+
+
+@checked
+def to_optax(opt: AbstractOptimizer[Any]) -> optax.GradientTransformationExtraArgs:
+    """Make an Optax transformation of an optimizer, for libraries that expect one.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, eqopt
+        >>> tx = optax.chain(optax.clip(1.0), eqopt.to_optax(eqopt.SGD(0.5)))
+        >>> w = jnp.array([4.0, -4.0])
+        >>> print(tx.update(w, tx.init(w))[0])
+        [-0.5  0.5]
+    """
+    guest: Any = _Guest(opt)
+    return optax.GradientTransformationExtraArgs(guest.init, guest.update)
+
+
+def as_optimizer(x: OptimizerLike) -> AbstractOptimizer[Any]:
+    """`x`, or `from_optax(x)`: the `converter` of a field that holds an optimizer."""
+    if isinstance(x, AbstractOptimizer):
+        return x
+    if isinstance(x, OptaxLike):
+        return from_optax(x)
+    if isinstance(x, type) or callable(x):
+        name = getattr(x, "__name__", type(x).__name__)
+        raise TypeError(
+            f"Expected an optimizer, but got {name} itself. Pass an instance, such as "
+            "`eqopt.Adam(1e-3)` or `optax.adam(1e-3)`."
+        )
+    raise TypeError(
+        f"Expected an optimizer or an Optax transformation, but got {type(x).__name__}."
+        " A wrapper's first argument is its `inner` optimizer, and `Chain` takes its "
+        "stages one by one."
+    )

@@ -1,0 +1,113 @@
+"""What every stage of one `update` or `step` is told, and how it answers."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from .._numerics.arrays import cast_like, widen, working_dtype
+from .._numerics.trees import each
+from .._typing import KeyPath, Params, PyTree
+from .gate import Gate
+from .objective import Objective
+from .step import Step, is_step, scale_rate, written
+
+
+class Want(enum.Enum):
+    """The form in which a stage returns each leaf's result. `None` is "untouched"."""
+
+    UPDATES = enum.auto()
+    WEIGHTS = enum.auto()  # so that a `cond` further out encloses the write
+    STEPS = enum.auto()  # for wrappers that need direction, rate and decay apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What goes with the gradients from stage to stage.
+
+    Attributes:
+        want: The form of the result.
+        model: The whole model as it is stored, or a `Reading` of it, which masks
+            are read against.
+        has_params: If false, the weights are stand-ins that only have the right shapes.
+        objective: What is known of the loss that the gradients belong to.
+        extra: The caller's other keyword arguments.
+        gate: What makes the step's branches.
+        rates: Factors on some leaves' learning rates, for the stage that applies them.
+        decays: Factors on their weight decay, likewise.
+    """
+
+    want: Want
+    model: PyTree
+    has_params: bool
+    objective: Objective
+    extra: dict[str, Any]
+    gate: Gate = dataclasses.field(default_factory=Gate)
+    rates: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
+    decays: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
+
+    def wanting(self, want: Want) -> "Call":
+        return dataclasses.replace(self, want=want)
+
+    def about(self, objective: Objective) -> "Call":
+        return dataclasses.replace(self, objective=objective)
+
+    def objective_for(self, stage: object, params: Params) -> Objective:
+        """The objective of a stage that sees only `params`."""
+        return self.objective._seen_by(type(stage).__name__, params, self.extra)
+
+    def need_params(self, stage: object) -> None:
+        if not self.has_params:
+            raise ValueError(
+                f"{type(stage).__name__} needs the weights: call "
+                "`update(grads, state, params)` or `step(grads, params, state)`."
+            )
+
+    def finish(self, result: Array | Step, weight: Array) -> Array | Step:
+        """One leaf's update or step, in the form that is wanted."""
+        if isinstance(result, Step):
+            if self.want is Want.STEPS:
+                return result
+            result = result.update(weight).astype(working_dtype(weight))
+        elif self.want is Want.STEPS:
+            raise no_direction()
+        return written(result, weight) if self.want is Want.WEIGHTS else result
+
+    def multiplied(self, results: PyTree) -> PyTree:
+        """A tree of updates or steps, with the factors on the rates applied."""
+        if not self.rates:
+            return results
+        return jax.tree.map_with_path(
+            lambda path, x: scale_rate(x, self.rates.get(path)),
+            results,
+            is_leaf=is_step,
+        )
+
+    def emit(self, results: PyTree, params: Params) -> PyTree:
+        """A tree of updates or steps, in the form that is wanted."""
+        return each(lambda w, x: x if x is None else self.finish(x, w), params, results)
+
+    def emit_weights(self, weights: Params, params: Params) -> PyTree:
+        """A tree of new weights, in the form that is wanted."""
+        weights = each(cast_like, weights, params)
+        if self.want is Want.WEIGHTS:
+            return weights
+        updates = each(lambda new, old: widen(new) - widen(old), weights, params)
+        return self.emit(updates, params)
+
+    def moved(self, results: PyTree, params: Params) -> Params:
+        """The new weights that `results`, in the wanted form, stand for."""
+        if self.want is Want.WEIGHTS:
+            return results
+        return self.wanting(Want.WEIGHTS).emit(results, params)
+
+
+def no_direction() -> ValueError:
+    return ValueError(
+        "This wrapper needs its `inner` optimizer's direction, learning rate and decay "
+        "apart, so `inner` must end in one of eqopt's optimizers, such as AdamW. Put "
+        "other wrappers, such as MultiSteps, outside it."
+    )

@@ -1,0 +1,98 @@
+"""Lining gradients up with the weights, and saying where they do not fit."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._numerics.trees import ancestor, is_none, leaves, nodes, quoted
+from .._typing import KeyPath, Params, PyTree, Updates
+
+
+def _mismatch(problem: str) -> ValueError:
+    return ValueError(
+        f"`grads` does not match `params`: {problem}. Take the gradient with respect "
+        "to the model, as `eqx.filter_grad` does."
+    )
+
+
+def _gradient(path: KeyPath, grad: Any, weight: Any, per_example: bool) -> Any:
+    if grad is None or (eqx.is_array(grad) and grad.dtype == jax.dtypes.float0):
+        return None
+    if not eqx.is_inexact_array(weight):
+        if isinstance(weight, float | complex) and eqx.is_array(grad):
+            raise ValueError(
+                f"{quoted(path)} has a gradient, but is a Python number and would never"
+                " be trained. Make it an array with `jnp.asarray`, or differentiate "
+                "with `eqx.filter_grad` to leave it out."
+            )
+        return None
+    if not eqx.is_array_like(grad):
+        raise _mismatch(f"it has a {type(grad).__name__} at {quoted(path)}")
+    grad = jnp.asarray(grad)
+    if weight.shape not in (grad.shape, grad.shape[per_example:]):
+        raise _mismatch(
+            f"at {quoted(path)} the gradient has shape {grad.shape} and the weight has "
+            f"shape {weight.shape}"
+        )
+    if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(weight):
+        raise _mismatch(f"at {quoted(path)} the gradient is complex, the weight real")
+    is_alike = jnp.iscomplexobj(grad) == jnp.iscomplexobj(weight)
+    return (
+        grad if is_alike and eqx.is_inexact_array(grad) else grad.astype(weight.dtype)
+    )
+
+
+def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree:
+    """`grads` in the structure of `params`, with a hole where a leaf is untouched.
+
+    With `per_example` they may have a leading axis, and `check_reduced` must follow.
+    """
+    given = dict(jax.tree.leaves_with_path(grads, is_leaf=is_none))
+    known = nodes(params)
+    for path, grad in given.items():
+        if grad is None:
+            continue
+        if path not in known:
+            raise _mismatch(f"it has a leaf at {quoted(path)}, and `params` has none")
+        if not jax.tree_util.all_leaves([known[path]], is_leaf=is_none):
+            kind = type(known[path]).__name__
+            raise _mismatch(f"it has a leaf at {quoted(path)}, `params` a {kind}")
+
+    def find(path: KeyPath, weight: Any) -> Any:
+        root = ancestor(path, given)
+        if root is None and eqx.is_inexact_array(weight):
+            raise _mismatch(f"it has nothing for {quoted(path)}, not even None")
+        grad = None if root is None else given[root]
+        return _gradient(path, grad, weight, per_example)
+
+    return jax.tree.map_with_path(find, params)
+
+
+def check_single(grads: Updates, params: Params, advice: str | None) -> None:
+    """Refuse gradients with a leading axis, with `advice` if there is any."""
+    try:
+        aligned(grads, params)
+    except ValueError as error:
+        raise (error if advice is None else ValueError(advice)) from None
+
+
+def check_reduced(
+    grads: Updates, params: Params, new: PyTree, old: PyTree, advice: str | None
+) -> None:
+    """Refuse per-example gradients whose axis is left in the results or the state."""
+    shapes = {path: jnp.shape(x) for path, x in leaves(old).items()}
+    if any(shapes.get(p, jnp.shape(x)) != jnp.shape(x) for p, x in leaves(new).items()):
+        check_single(grads, params, advice)
+
+
+def check_results(weights: Params, params: Params) -> None:
+    """Refuse new weights that a stage has broadcast to another shape."""
+    old = leaves(params)
+    for path, new in leaves(weights).items():
+        if new.shape != old[path].shape:
+            raise ValueError(
+                f"A stage gave a result of shape {new.shape} for {quoted(path)}, whose "
+                f"shape is {old[path].shape}."
+            )

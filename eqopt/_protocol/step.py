@@ -1,0 +1,59 @@
+"""One leaf's step, before it is written."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jaxtyping import Array
+
+from .._fields.checked import is_zero
+from .._numerics.arrays import cast_like, widen
+from .._typing import PyTree
+
+
+class Step(NamedTuple):
+    """One leaf's step in its three parts: `-learning_rate * (direction + decay * w)`.
+
+    A rule returns one in place of a direction to use a rate or a decay of its own.
+
+    Attributes:
+        direction: Points uphill, as the gradient does.
+        learning_rate: A number, or an array that broadcasts against the weight.
+        weight_decay: Likewise, or `None` for no decay.
+    """
+
+    direction: Array
+    learning_rate: Any
+    weight_decay: Any = None
+
+    def update(self, weight: Array) -> Array:
+        """The change to `weight`."""
+        if is_zero(self.weight_decay):
+            return -self.learning_rate * self.direction
+        decay = self.weight_decay * widen(weight)
+        return -self.learning_rate * (self.direction + decay)
+
+
+def is_step(x: Any) -> bool:
+    return isinstance(x, Step)
+
+
+def times(x: Any, factor: Any) -> Any:
+    """`x * factor`, where `None` is no decay, or no factor."""
+    return x if x is None or factor is None else x * factor
+
+
+def scale_rate(result: Array | Step, factor: Any) -> Array | Step:
+    """An update or a step, at `factor` times its learning rate."""
+    if isinstance(result, Step):
+        return result._replace(learning_rate=times(result.learning_rate, factor))
+    return cast_like(times(widen(result), factor), widen(result))
+
+
+def written(update: Array, weight: Array) -> Array:
+    """`weight + update`, rounded once."""
+    return cast_like(widen(weight) + update, weight)
+
+
+def merge(*results: PyTree) -> PyTree:
+    """Join the results for disjoint parts of a model."""
+    return eqx.combine(*results, is_leaf=is_step)

@@ -1,0 +1,137 @@
+import math
+from collections import Counter, defaultdict
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._model.layers import Reading
+from .._model.layout import Layout, lined_up, natural_layouts
+from .._model.masks import picked
+from .._model.picks import overlay
+from .._numerics.arrays import cast_like
+from .._numerics.memory import fetched, returned
+from .._numerics.trees import dotted, leaves, path_names, trainable
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._precision.codec import is_quantized, load, store
+from .._precision.rounding import fold
+from .._protocol.checks import check_state
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.slots import Slot, slots
+from .._protocol.starts import with_starts
+from .._protocol.state import AbstractCountedState, Role, start_of
+from .._protocol.walk import walk
+from .._typing import KeyPath, PyTree, checked, promoting
+
+State = TypeVar("State")
+
+
+def _of_layers(pick: Any, layout: Layout | None) -> Any:
+    """Whether each layer is picked whole, lined up with the leaf."""
+    if pick is True or jnp.ndim(pick) == 0:
+        return pick
+    if layout is None or not layout.stacked:
+        return jnp.all(pick)
+    whole = jnp.all(pick, range(layout.stacked, pick.ndim), keepdims=True)
+    return jnp.broadcast_to(whole, layout.stack + whole.shape[layout.stacked :])
+
+
+def _renewed(
+    slot: Slot, fresh: Any, pick: Any, weight: Array, layout: Layout | None
+) -> Any:
+    old, shape = slot.value, jnp.shape(slot.array)
+    if pick is True:
+        return jax.tree.map(cast_like, fresh, old)
+    if slot.declared.role is Role.SUMMARY or shape != weight.shape:
+        pick = jnp.asarray(_of_layers(pick, layout))
+        if pick.ndim:  # its leading axes count the layers, or its first their matrices
+            stack = () if layout is None else layout.stack
+            is_flat = shape[: len(stack)] != stack
+            pick = (
+                jnp.repeat(pick, shape[0] // math.prod(stack))
+                if is_flat
+                else pick.reshape(stack)
+            )
+            pick = lined_up(pick, len(shape))
+    if not is_quantized(old):
+        return cast_like(overlay(pick, fresh, old), old)
+    values = overlay(pick, load(fresh, jnp.float32), load(old, jnp.float32))
+    return store(values, old, fold(0, dotted(slot.path)))
+
+
+@checked
+@promoting
+def reset(
+    opt: AbstractOptimizer[Any] | OptaxLike, state: State, model: PyTree, mask: Any
+) -> State:
+    """The state with the chosen leaves started afresh, as after renewing their weights.
+
+    Their moments and copies are those of `init`, and a whole leaf or layer gets a bias
+    correction of its own. Schedules, and what belongs to the whole model, go on. Single
+    rows or elements, and leaves inside an Optax transformation, keep their step number,
+    so Adam's next steps there are up to 6.5 times as long.
+
+    It works in `jit`, where `mask` may hold traced arrays. The first call for a leaf
+    adds its entry to the state's `start`, and later calls keep the structure. So for
+    use in `scan` or `cond`, call it once on the fresh state, which changes no number.
+
+    Args:
+        opt: An optimizer or an Optax transformation.
+        state: Its state.
+        model: The model, with its new weights.
+        mask: A selector, which may be indexed, or any other mask.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.Adam(0.1), {"body": jnp.ones(()), "head": jnp.ones(())}
+        >>> w, state = opt.step(w, w, opt.init(w))
+        >>> state = eqopt.reset(opt, state, w, eqopt.select.path("head"))
+        >>> print(state.count, state.mu["body"], state.mu["head"])
+        1 0.1 0.0
+    """
+    optimizer, params = as_optimizer(opt), trainable(model)
+    fresh = optimizer.init(model)
+    check_state(state, fresh)
+    top, weights = Child(optimizer, state, params), leaves(params)
+    picks, reading = picked(mask, model), Reading(model)
+    layouts: dict[KeyPath, Layout] = {}
+    for visit in walk(top, reading):
+        layouts |= natural_layouts(visit.params, visit.model)
+        parts = (
+            visit.optimizer._children(*visit[1:3], visit.model)
+            if visit.optimizer
+            else ()
+        )
+        if any(x.is_flat and picks.keys() & leaves(x.params).keys() for x in parts):
+            raise ValueError(
+                "`reset` cannot tell the leaves apart inside a Flatten. Use a `Route` "
+                "with a Flatten for each group, or leave Flatten out."
+            )
+
+    news = dict(jax.tree.leaves_with_path(fetched(fresh), is_quantized))
+    arrays, renewed = [], defaultdict(set)
+    for slot in slots(state, params, is_quantized):
+        if slot.leaf is None or slot.leaf not in picks:
+            arrays.append(slot.value)
+            continue
+        about = picks[slot.leaf], weights[slot.leaf], layouts.get(slot.leaf)
+        new = _renewed(
+            slot._replace(value=fetched(slot.value)), news[slot.path], *about
+        )
+        arrays.append(returned(new, slot.value))
+        renewed[slot.owner].add(slot.leaf)
+    spelt = Counter(map(dotted, weights))
+
+    def start(owner: KeyPath, old: AbstractCountedState) -> dict[str, Any] | None:
+        starts = dict(old.start or {})
+        for path in renewed[owner]:
+            names, whole = path_names(path), _of_layers(picks[path], layouts.get(path))
+            key = dotted(path) if spelt[dotted(path)] == 1 else repr(names)
+            since = jnp.where(whole, old.count, start_of(old, names))
+            starts[key] = since.astype(old.count.dtype)
+        return starts or None
+
+    structure = jax.tree.structure(state, is_quantized)
+    return with_starts(structure.unflatten(arrays), start)

@@ -1,0 +1,193 @@
+"""Taking many small steps in one compiled call, with the results of one at a time.
+
+Batches queue up while they are alike. The compiled loop is told how many there are, so
+one program serves every length, and where a run is cut does not change its bits.
+"""
+
+import functools
+import time
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ..._numerics.packed import Packed, pack
+from ..._typing import PyTree
+from ..step import Trainer
+from .history import History
+from .processes import to_host
+
+# A model with its state, or a queue, of more than this gains nothing from a loop.
+_MAX_BYTES = 2**22
+_MAX_STEPS = 128
+_MAX_ARGUMENTS = 512  # each array on a device is one, and many compile slowly
+_MAX_SECONDS = 0.2  # for which a signal may have to wait
+
+
+@jax.jit
+def _advance(
+    carry: Packed, trainer: Packed, batch: Packed, index: Array
+) -> tuple[Packed, Packed]:
+    own, (model, state) = trainer.unpack(), carry.unpack()
+    new = own.step(model, state, own.inputs(batch.unpack(), index), {})
+    return pack((new.model, new.state)), pack(own.logs(state, new))
+
+
+_one = jax.jit(_advance, donate_argnums=0)
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=5)
+def _many(
+    carry: Packed, trainer: Packed, queue: Packed, start: Array, n: Array, capacity: int
+) -> tuple[Packed, Packed]:
+    columns = [jnp.stack(x) if isinstance(x, tuple) else x for x in queue.arrays]
+
+    def step(carry: Packed, i: Array) -> tuple[Packed, Packed]:
+        batch = Packed([x[i] for x in columns], queue.frame)
+        return _advance(carry, trainer, batch, start + i)
+
+    def body(i: Array, both: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
+        carry, logs = step(both[0], i)
+        return carry, jax.tree.map(
+            lambda rows, x: lax.dynamic_update_index_in_dim(rows, x, i, 0),
+            both[1],
+            logs,
+        )
+
+    blank = jax.tree.map(
+        lambda x: lax.broadcast(jnp.zeros_like(x), (capacity,)),
+        jax.eval_shape(step, carry, n)[1],
+    )
+    return lax.fori_loop(jnp.zeros_like(n), n, body, (carry, blank))
+
+
+@jax.jit
+def _convolves(*args: Any) -> Packed:
+    return pack("conv_general_dilated" in str(_advance.trace(*args).jaxpr))
+
+
+def _form(x: Any) -> Any:
+    return jax.typeof(x) if isinstance(x, jax.Array) else (x.shape, x.dtype)
+
+
+def _nbytes(packed: Packed) -> int:
+    return sum(x.nbytes for x in packed.arrays)
+
+
+class Stepper:
+    """Owns a model and its state, which it donates, and steps them on each batch.
+
+    Attributes:
+        done: The number of the last step that was asked for.
+    """
+
+    def __init__(
+        self, trainer: Trainer, model: PyTree, state: PyTree, done: int, span: int
+    ):
+        """`span` is how many steps usually pass between calls of `wait`."""
+        self.done: int = done
+        self.history: History = History()
+        self._trainer, self._carry = pack(trainer), pack((model, state))
+        # Processes would have to agree on the length of each call.
+        loops = jax.process_count() == 1 and _nbytes(self._carry) <= _MAX_BYTES
+        # Not 1, for which XLA would compile another body.
+        self._longest = min(max(span, 2), _MAX_STEPS) if loops else 1
+        self._capacity, self._limit, self._kind = 1, 1, None
+        self._queue: list[Packed] = []
+        self._unread: tuple[Packed, int] | None = None
+        self._last = pack(())
+
+    def add(self, args: tuple[Any, ...]) -> None:
+        """Take a step with these arguments of the loss, now or by the next `wait`."""
+        batch = pack(args)
+        kind = batch.frame, [_form(x) for x in batch.arrays]
+        if kind != self._kind:
+            self._run_queue()
+            self._kind, self._capacity = kind, self._room(batch)
+        # A loader may refill its buffer before the step has read it.
+        batch.arrays[:] = [
+            x.copy() if isinstance(x, np.ndarray) else x for x in batch.arrays
+        ]
+        self._last = batch
+        if self._capacity == 1:
+            index = np.uint32(self.done)
+            self._carry, logs = _one(self._carry, self._trainer, batch, index)
+            self.done += 1
+            self._read()  # the step before, so that this one hides the loader's time
+            self._unread = logs, self.done
+            return
+        self._queue.append(batch)
+        self.done += 1
+        if len(self._queue) >= min(self._capacity, self._limit):
+            self._run_queue()
+
+    def wait(self) -> tuple[PyTree, PyTree]:
+        """The model and the state after all steps, valid until the next is taken."""
+        self._run_queue()
+        self._read()
+        return self._carry.unpack()
+
+    def last_extra(self) -> dict[str, Any]:
+        """The last step's `aux`, if it had one, as an extra argument."""
+        aux = self.history.last.get("aux")
+        aux = jax.tree.map(lambda x: str(x) if isinstance(x, str) else x, aux)
+        return {} if aux is None else {"aux": aux}
+
+    def last_gradient(self) -> PyTree:
+        """The gradient on the last batch, at the present weights."""
+
+        @eqx.filter_jit
+        def gradient(own: Trainer, carry: Any, args: Any, index: Any) -> PyTree:
+            model, state = carry
+            return own.step(model, state, own.inputs(args, index), {}).grad
+
+        index = np.array(self.done - 1, np.uint32)
+        return gradient(self._trainer.unpack(), self.wait(), self._last.unpack(), index)
+
+    def _room(self, batch: Packed) -> int:
+        on_device = sum(isinstance(x, jax.Array) for x in batch.arrays)
+        by_size = _MAX_BYTES // max(_nbytes(batch), 1)
+        room = min(self._longest, by_size, _MAX_ARGUMENTS // max(on_device, 1))
+        if room > 1 and jax.default_backend() == "cpu":
+            # There XLA's convolutions are ten times slower inside a loop.
+            args = self._carry, self._trainer, batch, np.uint32(0)
+            return 1 if _convolves.eval_shape(*args).unpack() else room
+        return max(room, 1)
+
+    def _run_queue(self) -> None:
+        queue, self._queue = self._queue, []
+        if not queue:
+            return
+        self._read()
+        began, n, capacity = time.perf_counter(), len(queue), self._capacity
+        padded = [batch.arrays for batch in queue + queue[-1:] * (capacity - n)]
+        columns = [
+            rows if isinstance(rows[0], jax.Array) else np.array(rows)
+            for rows in zip(*padded, strict=True)
+        ]
+        self._carry, logs = _many(
+            self._carry,
+            self._trainer,
+            Packed(columns, queue[0].frame),
+            np.uint32(self.done - n),
+            np.uint32(n),
+            capacity,
+        )
+        self._record([to_host(x)[:n] for x in logs.arrays], logs, self.done, n)
+        self._limit = _MAX_SECONDS * n / (time.perf_counter() - began)
+
+    def _read(self) -> None:
+        if self._unread is not None:
+            (logs, step), self._unread = self._unread, None
+            self._record([to_host(x)[None] for x in logs.arrays], logs, step, 1)
+
+    def _record(self, arrays: list[Any], logs: Packed, step: int, n: int) -> None:
+        rows = jax.tree.map(
+            lambda x: x if isinstance(x, np.ndarray) else np.full(n, str(x)),
+            Packed(arrays, logs.frame).unpack(),
+        )
+        self.history.extend({"step": np.arange(step - n, step) + 1} | rows)

@@ -1,0 +1,68 @@
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._numerics.trees import leaves, only, trainable
+from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.checks import check_state
+from .._protocol.node import Child
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.windows import any_open, windows
+from .._typing import OptState, PyTree, checked
+from .step import join_pair, read_paths, split_pair
+
+Model = TypeVar("Model")
+State = TypeVar("State")
+
+
+@eqx.filter_jit
+def _flushed(
+    opt: AbstractOptimizer[Any], model: PyTree, state: OptState, extra: dict[str, Any]
+) -> tuple[PyTree, OptState] | None:
+    """The weights that can move and the state, unless `opt` keeps no window."""
+    check_state(state, eqx.filter_eval_shape(opt.init, model))
+    if not (found := windows(Child(opt, state, trainable(model)), model)):
+        return None
+    read = read_paths(opt, state, model)
+    pooled = {path for _, params in found for path in leaves(params)}
+    zeros = jax.tree.map(jnp.zeros_like, only(model, pooled & read))
+    value = found[0][0].value
+    given = dict(value=value, grad=zeros, value_fn=lambda _: value) | extra
+
+    def end() -> tuple[PyTree, OptState]:
+        new, after = opt.step(zeros, model, state, **given, weight=0.0, flush=True)
+        return only(new, read), after
+
+    return lax.cond(any_open(found), end, lambda: (only(model, read), state))
+
+
+@checked
+def flush(
+    opt: OptimizerLike, model: Model, state: State, **extra: Any
+) -> tuple[Model, State]:
+    """End any open `MultiSteps` window, and step with the gradients that it holds.
+
+    If none is open, nothing changes. To the stages outside the `MultiSteps` this is one
+    more call, with gradients of zero and the window's loss. So a window stays open if
+    one of them, such as a `ConditionallyMask`, holds that call back. It works in `jit`.
+
+    Args:
+        opt: An optimizer with a `MultiSteps` at any depth.
+        model: The model, or a pair `(model, eqx.nn.State)`. It stays valid.
+        state: The optimizer's state. So does this.
+        **extra: Extra arguments, for stages that need more than the loss.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> opt, w = eqopt.MultiSteps(eqopt.SGD(1.0), 4), jnp.zeros(())
+        >>> w, state = opt.step(jnp.array(3.0), w, opt.init(w))
+        >>> print(w, eqopt.flush(opt, w, state)[0])
+        0.0 -3.0
+    """
+    weights, layers = split_pair(model)
+    if (new := _flushed(as_optimizer(opt), weights, state, extra)) is None:
+        return model, state
+    return join_pair(eqx.combine(new[0], weights), layers), new[1]

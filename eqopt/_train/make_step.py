@@ -1,0 +1,138 @@
+from collections.abc import Callable, Collection
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.packed import Packed, pack
+from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.optimizer import AbstractOptimizer
+from .._typing import checked
+from .loss import Loss
+from .step import Trainer
+
+Model = TypeVar("Model")
+State = TypeVar("State")
+
+
+@runtime_checkable
+class TrainingStep(Protocol):
+    def __call__(
+        self, model: Model, state: State, /, *args: Any, **kwargs: Any
+    ) -> tuple[Model, State, Any]: ...
+
+
+def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+    (args, kwargs, extra), own = given.unpack(), trainer.unpack()
+    new = own.step(*carry.unpack(), (args, kwargs), extra)
+    value = new.value if new.losses is None else new.losses
+    result = (value, new.aux) if own.loss.has_aux else value
+    return pack((new.model, new.state, result))
+
+
+_donating = jax.jit(_train, donate_argnums=0)
+
+
+@jax.jit
+def _keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+    """`_train`, with holes for the frozen weights, since returning one copies it."""
+    model, *others = _train(carry, trainer, given).unpack()
+    old = carry.unpack()[0]
+    return pack((jax.tree.map(lambda x, y: None if x is y else x, model, old), *others))
+
+
+def _unshare(donated: list[Any], kept: list[Any]) -> None:
+    """Copy each array that appears again, as a buffer can be given away only once."""
+    seen = set(map(id, kept))
+    for i, x in enumerate(donated):
+        if id(x) in seen:
+            donated[i] = jnp.copy(x)
+        seen.add(id(x))
+
+
+@checked
+def make_step(
+    loss: Callable[..., Any],
+    opt: AbstractOptimizer[Any] | OptaxLike,
+    *,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    weight: Callable[..., Any] | None = None,
+    per_example: bool = False,
+    donate: bool = True,
+    extra: Collection[str] = (),
+) -> TrainingStep:
+    """A compiled training step: `step(model, state, *args) -> (model, state, loss)`.
+
+    It does not differentiate frozen leaves, conjugates complex gradients, and passes
+    `value`, `grad`, `value_fn` and `aux` to the stages that want them. With a
+    `LossScale` it differentiates the scaled loss, but those and its own result are
+    unscaled.
+
+    For a stage that combines several losses, such as `ConFIG`, `loss` returns a vector,
+    and so does the step. The stages' `value` is then its sum.
+
+    `model` may be a pair `(model, eqx.nn.State)`. Then the layers' state is the last
+    positional argument of `loss`, which returns the next one after its value.
+
+    Args:
+        loss: `loss(model, *args, **kwargs)`, which gets the step's other arguments.
+        opt: An optimizer or an Optax transformation.
+        has_aux: Whether `loss` returns `(value, aux)`. The step then returns that pair.
+        microbatches: How many pieces to take the gradient in, one after another. Each
+            array among the arguments is split along its leading axis, and each key
+            into new keys. A floating-point scalar in `aux` is averaged as the loss is,
+            and any other array is stacked.
+        weight: `weight(*args)` is a microbatch's share in the mean, such as its number
+            of tokens. A `MultiSteps` gets the whole batch's.
+        per_example: Whether `loss` takes one example, and `opt` gets a gradient for
+            each, as DP-SGD does. The step returns the mean loss, and `aux` stacked.
+        donate: Whether the step reuses the memory of `model` and `state`, so that only
+            the ones that it returns are valid.
+        extra: Which of the step's keyword arguments go to the stages and not to `loss`.
+            They replace the step's own, such as `value`.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> def loss(w, targets):
+        ...     return jnp.mean((w - targets) ** 2)
+        >>> opt, w = eqopt.SGD(0.25), jnp.zeros(())
+        >>> step = eqopt.make_step(loss, opt, microbatches=2)
+        >>> w, state, value = step(w, opt.init(w), jnp.array([1.0, 3.0]))
+        >>> print(w, value)
+        1.0 5.0
+    """
+    names = (extra,) if isinstance(extra, str) else tuple(extra)
+    options = Loss(loss, has_aux, microbatches, weight, per_example)
+    trainer = pack(Trainer(options, as_optimizer(opt)))
+
+    def step(
+        model: Model, state: State, /, *args: Any, **kwargs: Any
+    ) -> tuple[Model, State, Any]:
+        if missing := [name for name in names if name not in kwargs]:
+            raise TypeError(f"`extra` names `{missing[0]}`: pass it to the step.")
+        # As arrays, Python numbers can change without another compilation.
+        for_stages = {
+            name: np.asarray(x) if isinstance(x := kwargs.pop(name), int | float) else x
+            for name in names
+        }
+        carry, given = pack((model, state)), pack((args, kwargs, for_stages))
+        # The step runs in the background, while a loader may refill its buffer.
+        given.arrays[:] = [
+            x.copy() if isinstance(x, np.ndarray) else x for x in given.arrays
+        ]
+        kept = trainer.arrays + given.arrays
+        # Under `jax.grad` the backward pass still needs the weights.
+        if donate and not any(
+            issubclass(kind, jax.core.Tracer)
+            for kind in set(map(type, carry.arrays + kept))
+        ):
+            _unshare(carry.arrays, kept)
+            return _donating(carry, trainer, given).unpack()
+        new, state, result = _keeping(carry, trainer, given).unpack()
+        return eqx.combine(new, model), state, result
+
+    return step
