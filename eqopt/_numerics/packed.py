@@ -30,6 +30,9 @@ class Packed(NamedTuple):
     arrays: list[Any]
     frame: Frame
 
+    def __hash__(self) -> int:
+        return hash((*self.arrays, self.frame))  # to be a static argument of `jit`
+
     def unpack(self) -> PyTree:
         arrays, frame = iter(self.arrays), self.frame
         return frame.structure.unflatten(

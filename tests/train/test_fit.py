@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import eqopt
 from tests.helpers import assert_close, f32, mlp
-from tests.tools.dropout import KEY, by_hand, noisy
+from tests.train.dropout import KEY, by_hand, noisy
 
 OPT = eqopt.ApplyIfFinite(eqopt.MultiSteps(eqopt.Adam(lambda n: 0.1 / (n + 1)), 2))
 

@@ -8,7 +8,7 @@ import pytest
 import eqopt
 from eqopt import SGD, run
 from tests.helpers import assert_close, f32, mlp
-from tests.tools.dropout import KEY, by_hand, noisy
+from tests.train.dropout import KEY, by_hand, noisy
 
 X = np.random.default_rng(0).normal(size=(5, 8, 2)).astype("f4")
 
