@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import dot_general_p
 
-from tests.helpers import needs
-
 # The bits of a float32 operand's mantissa that a product keeps at default precision.
 _MANTISSA = {"cuda": 10, "tpu": 7}
 
@@ -54,12 +52,14 @@ def lowered(fn, *args, platform):
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-reads_branches = needs(jax, "0.10", "the text keeps the other platforms' forms")
-
-
 def branches(text):
-    """How many conditionals have several sides. A platform's form is one with one."""
-    cases = re.finditer(r'^( *)\S.*"stablehlo\.case".*$', text, re.MULTILINE)
+    """How many conditionals choose between several sides as the program runs.
+
+    Older versions of JAX write a platform's form as two conditionals that choose
+    nothing: one whose index is a constant, and one that has a single side.
+    """
+    pattern = r'^( *)\S.*"stablehlo\.case"\(%(?!c(?:_\d+)?\)).*$'
+    cases = re.finditer(pattern, text, re.MULTILINE)
     ends = (re.search(rf"^{case[1]}\}}(.)", text[case.end() :], re.M) for case in cases)
     return sum(end[1] == "," for end in ends)
 

@@ -13,7 +13,7 @@ from jax import lax
 import eqopt
 from tests.catalog import OPTIMIZERS
 from tests.helpers import assert_close, needs, problem, run
-from tests.platforms import as_on, branches, lowered, products, reads_branches
+from tests.platforms import as_on, branches, lowered, products
 
 ADAMW = eqopt.AdamW(0.1)
 CLIPPED = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), ADAMW)
@@ -25,7 +25,6 @@ def step_for(platform, opt, leaves=2, dtype=jnp.float32):
     return lowered(opt.step, w, w, jax.eval_shape(opt.init, w), platform=platform)
 
 
-@reads_branches
 @pytest.mark.parametrize(
     ("opt", "expected"),
     [
@@ -50,7 +49,6 @@ def test_an_accelerator_writes_a_kahan_sum_in_one_pass():
     assert "barrier" not in step_for("cuda", eqopt.Kahan(ADAMW), 2, jnp.bfloat16)
 
 
-@reads_branches
 def test_a_cpu_skips_the_work_of_a_dropped_step():
     guarded = step_for("cpu", eqopt.ApplyIfFinite(ADAMW))
     assert branches(guarded) == 2  # the other is the check's second look

@@ -6,7 +6,7 @@ import pytest
 import eqopt
 from eqopt._numerics.memory import fetched, is_on_host
 from tests.helpers import assert_close, needs, problem, run
-from tests.platforms import branches, lowered, reads_branches
+from tests.platforms import branches, lowered
 
 ADAM = eqopt.Adam(0.1)
 
@@ -82,7 +82,6 @@ def test_reset_and_a_frozen_slice_leave_it_there():
     assert_close(fetched(offloaded), end(ADAM))
 
 
-@reads_branches
 def test_a_guard_moves_nothing_for_a_step_that_it_drops():
     opt, w = eqopt.ApplyIfFinite(eqopt.Offload(ADAM)), jnp.ones(4)
     text = lowered(opt.step, w, w, opt.init(w), platform="cuda")
