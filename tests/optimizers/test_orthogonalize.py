@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from eqopt import ExactPolar, NewtonSchulz, PolarExpress
+from eqopt._optimizers.matrix.orthogonalize import _POLAR_EXPRESS
 from tests.helpers import assert_close
 from tests.platforms import as_on, lowered, products
 
@@ -69,12 +70,50 @@ def test_each_platforms_products(fn, platform, dtype, is_full):
     assert set(products(text)) == {(dtype, is_full)}
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_an_accelerator_is_stable_on_an_ill_conditioned_matrix(platform):
+def gain(squares, quintics):
+    """The factor by which these steps multiply a singular value, given its square."""
+    total = 1
+    for a, b, c in quintics:
+        factor = a + b * squares + c * squares**2
+        total, squares = total * factor, squares * factor**2
+    return total
+
+
+def direct_bound(steps):
+    """The largest singular value after `steps` direct steps in bfloat16.
+
+    Each step corrects the rounding of the one before, so only the last step's counts.
+    It rounds three matrices, each of which adds `2 u / sqrt(3)` (see `gram_bound`).
+    The three errors are independent, and so add up to `2 u`.
+    """
+    s = np.geomspace(1e-6, 1, 10_000)
+    return (s * gain(s**2, _POLAR_EXPRESS[:steps])).max() * (1 + 2 * 2.0**-8)
+
+
+def gram_bound(x):
+    """The largest singular value after five steps in the Gram form, in float16.
+
+    Steps 3 to 5 all read one rounded Gram matrix, so none corrects its error. Rounding
+    to a relative `u` adds independent errors, of at most `u / sqrt(3)` of an entry in
+    the mean square. By the semicircle law they move an eigenvalue by up to twice that,
+    times the eigenvalues' root mean square. A singular value then gets the gain that is
+    meant for another one.
+    """
+    squares = np.linalg.svd(np.float64(x), compute_uv=False) ** 2
+    eigenvalues = squares * gain(squares, _POLAR_EXPRESS[:2]) ** 2
+    error = 2 * 2.0**-11 / np.sqrt(3) * np.sqrt(np.mean(eigenvalues**2))
+    s = np.linspace(0, np.sqrt(eigenvalues.max()), 10_000)
+    return max((s * gain(s**2 + e, _POLAR_EXPRESS[2:5])).max() for e in (-error, error))
+
+
+@pytest.mark.parametrize(("platform", "is_gram"), [("cuda", True), ("tpu", False)])
+def test_an_accelerator_is_stable_on_an_ill_conditioned_matrix(platform, is_gram):
     x = matrix(128, 512, np.geomspace(1e-6, 0.4, 127))
+    # Five exact steps reach 1.124. The bounds are 1.21 in the Gram form, else 1.132.
+    tops = {5: gram_bound(x) if is_gram else direct_bound(5), 8: direct_bound(8)}
     with as_on(platform):
-        for fn, top in (PolarExpress(), 1.15), (PolarExpress(8), 1.01):
-            assert 0.99 < singular_values(jax.jit(fn)(x)).max() < top
+        for steps, top in tops.items():
+            assert 0.99 < singular_values(jax.jit(PolarExpress(steps))(x)).max() < top
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12, 1e30])

@@ -181,7 +181,8 @@ class PolarExpress(AbstractIteration):
     """`NewtonSchulz`, but with the best quintic for each step as its coefficients.
 
     Five steps take normalised singular values above 0.001 to between 0.84 and 1.13,
-    and more steps converge to 1.
+    and more steps converge to 1. In the float16 Gram form, which a GPU takes by
+    default, rounding may lift a few small singular values to about 1.2.
 
     From *The Polar Express: Optimal Matrix Sign Methods and Their Application to the
     Muon Algorithm*, arXiv 2505.16932.
