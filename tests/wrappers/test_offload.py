@@ -1,11 +1,10 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import pytest
 
 import eqopt
 from eqopt._numerics.memory import fetched, is_on_host
-from tests.helpers import assert_close, needs, problem, run
+from tests.helpers import assert_close, problem, run
 from tests.platforms import branches, lowered
 
 ADAM = eqopt.Adam(0.1)
@@ -52,22 +51,31 @@ def test_fit_keeps_it_there_when_it_resumes(tmp_path):
         assert_close(end, expected)
 
 
-ABSTRACT = pytest.param(True, marks=needs(jax, "0.10", "a shape has no memory space"))
-
-
-@pytest.mark.parametrize("is_abstract", [False, ABSTRACT])
-def test_load_and_migrate_put_it_there(is_abstract, tmp_path):
+def test_load_and_migrate_put_it_there(tmp_path):
     (w, grads), opt = problem(1), eqopt.Offload(ADAM)
     _, plain = run(ADAM, w, grads)
     eqopt.save(tmp_path / "state", plain)
-    like = eqx.filter_eval_shape(opt.init, w) if is_abstract else opt.init(w)
     for state in (
-        eqopt.load(tmp_path / "state", like),
+        eqopt.load(tmp_path / "state", opt.init(w)),
         eqopt.migrate(plain, opt.init(w)),
     ):
         assert on_host(state) == MOMENTS
         assert_close(fetched(state), plain, 0)
     assert on_host(eqopt.migrate(state, ADAM.init(w))) == set()
+
+
+def test_a_state_that_is_loaded_into_shapes_is_there_after_one_step(tmp_path):
+    (w, targets), opt = problem(2), eqopt.Offload(ADAM)
+    _, plain = run(ADAM, w, targets)
+    eqopt.save(tmp_path / "state", plain)
+    like = eqx.filter_eval_shape(opt.init, w)
+    loaded = eqopt.load(tmp_path / "state", like)
+    # JAX 0.10's shapes do not say which memory they are in, so `load` cannot know.
+    assert on_host(loaded) == on_host(like)
+    assert on_host(like) == MOMENTS or jax.__version_info__ < (0, 12)
+
+    assert on_host(end := run(opt, w, targets, loaded)) == MOMENTS
+    assert_close(fetched(end), run(ADAM, w, targets, plain))
 
 
 def test_reset_and_a_frozen_slice_leave_it_there():
