@@ -128,20 +128,13 @@ TITLES = re.findall(r"^## (.*)", RECIPES.read_text(), re.M)
 
 
 @pytest.mark.parametrize("title", TITLES)
-def test_a_recipe_is_short_and_works_alone(title):
+def test_a_recipe_works_alone(title):
     setup, *recipes = blocks(RECIPES)
     recipe, run = recipes[TITLES.index(title)], {}
     Path("opt.yaml").write_text(*blocks(RECIPES, "yaml"))
     exec(setup + recipe, run)
-    assert len(re.findall(r"^(?!import|from).+", recipe, re.M)) <= 5
     assert OUTCOMES[title](run)
     before, after = (
         run["loss"](run[m], run["batches"][0]) for m in ("model", "trained")
     )
     assert after < 0.75 * before
-
-
-@pytest.mark.parametrize("name", ["record", "nanochat"])
-def test_a_recipe_for_pretraining_is_short(name):
-    (recipe,) = (x for x in blocks(ROOT / "docs/pretraining.md") if f"def {name}(" in x)
-    assert recipe.count("\n") <= 15

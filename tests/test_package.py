@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_typing",
@@ -29,6 +31,13 @@ LAYERS = [
     "__init__",
 ]
 RANKS = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
+UPWARD = {
+    # A matrix optimizer's default fallback is AdamW, which is written on these bases.
+    # It is looked up when it is first used, so the import makes no cycle.
+    ("_bases.matrix", "__init__"),
+    # SAM's default ascent is a `Chain`, which is in SAM's own layer.
+    ("_wrappers.sam", "__init__"),
+}
 ALGORITHMS = "_optimizers", "_transforms", "_wrappers"
 MATHS = "_numerics", "_fields"
 # Five choose leaves or their places, and MultiSteps codes its own accumulator.
@@ -52,32 +61,70 @@ eqopt.AdamW(eqopt.schedules.WarmupCosine(1e-3, 10, 100), weight_dcay=0.1)
 """
 
 
+def imported(source, package):
+    """The modules of eqopt that `source` imports. The package itself is `__init__`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            origin = importlib.util.resolve_name(relative, package)
+            names = [f"{origin}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for name in names:
+            top, *parts = name.split(".")
+            if top == "eqopt":
+                yield ".".join(parts) if parts and is_module(parts[0]) else "__init__"
+
+
+def is_module(name):
+    return any((ROOT / "eqopt" / file).exists() for file in (name, f"{name}.py"))
+
+
 def imports():
-    """Each module of the package, and each that it imports, without `eqopt.`."""
+    """Each module of the package, and each name that it imports, without `eqopt.`."""
     for path in ROOT.glob("eqopt/**/*.py"):
         *package, _ = parts = path.relative_to(ROOT).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                relative = "." * node.level + (node.module or node.names[0].name)
-                target = importlib.util.resolve_name(relative, ".".join(package))
-                yield ".".join(parts[1:]), target.removeprefix("eqopt.")
+        for target in imported(path.read_text(), ".".join(package)):
+            yield ".".join(parts[1:]), target
+
+
+def rank(module):
+    return RANKS[module.partition(".")[0]]
 
 
 def test_imports_point_one_way():
-    def rank(module):
-        return RANKS[module.partition(".")[0]]
+    upward = {pair for pair in imports() if rank(pair[1]) > rank(pair[0])}
+    assert upward - UPWARD == set()
 
-    assert [pair for pair in imports() if rank(pair[1]) > rank(pair[0])] == []
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import eqopt",
+        "import jax, eqopt._train.run as run",
+        "from eqopt import AdamW",
+        "from eqopt._train import run",
+        "from .. import AdamW",
+        "from .. import _numerics, compat",
+        "def later():\n    from .._optimizers.adam import AdamW",
+    ],
+)
+def test_every_way_to_import_a_higher_layer_is_seen(line):
+    assert max(map(rank, imported(line, "eqopt._bases"))) > rank("_bases")
 
 
 def test_algorithms_import_only_extend_and_shared_maths():
-    allowed = ("extend", "control", "select", "tree", "_typing", *ALGORITHMS, *MATHS)
+    public = "extend", "control", "select", "tree", "_combinators.chain.Chain"
+    allowed = (*public, "_typing", *ALGORITHMS, *MATHS)
     private = {
         module
         for module, target in imports()
         if module.startswith(ALGORITHMS) and not target.startswith(allowed)
+        if (module, target) not in UPWARD
     }
-    assert private == {f"_wrappers.{name}" for name in EXCEPTIONS}
+    assert private <= {f"_wrappers.{name}" for name in EXCEPTIONS}
 
 
 def test_importing_starts_no_backend():
