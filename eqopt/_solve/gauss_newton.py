@@ -9,7 +9,6 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._fields.checked import is_zero
-from .._optimizers import _jacobians
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
@@ -29,6 +28,7 @@ from ..extend import (
     norm,
     zeros_like,
 )
+from . import jacobians
 from .dense import Vector, accuracy, as_vector, in_bytes, measure, product
 
 _TRIES = 31
@@ -156,9 +156,9 @@ class GaussNewton(AbstractTreeRule[GaussNewtonState]):
             return as_vector(context.objective.residuals(as_tree(w)))[0].astype(w.dtype)
 
         if self.matrix_free:
-            linear = _jacobians.matrix_free(residuals, w, self.cg_steps)
+            linear = jacobians.matrix_free(residuals, w, self.cg_steps)
         else:
-            linear = _jacobians.dense(residuals, w, self.chunk_size)
+            linear = jacobians.dense(residuals, w, self.chunk_size)
         r, forward, backward, solver = linear
         if is_zero(self.momentum):
             kept, solve = 0, solver(r)
