@@ -1,7 +1,10 @@
+import errno
 import json
 import os
+import stat
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import equinox as eqx
@@ -13,8 +16,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from eqopt import Adam
-from eqopt._checkpoint.file import load, save
+from eqopt import Adam, load, save
 from eqopt._protocol.state import AbstractCountedState
 from tests.helpers import lenient
 
@@ -89,7 +91,7 @@ def test_numpy_stays_numpy_and_other_leaves_come_from_like(path):
     strided = np.arange(6.0).reshape(2, 3).T
     save(path, [strided, np.int64(4), np.array([True]), "old", 1.0])
     result = load(path, [np.zeros((3, 2)), np.int64(0), np.array([False]), "new", 2.0])
-    expected = [strided, np.int64(4), np.array([True]), "new", 2.0]
+    expected = [strided, np.int64(4), np.array([True]), "new", 1.0]
     assert eqx.tree_equal(result, expected, typematch=True)
 
 
@@ -106,16 +108,63 @@ def test_loaded_arrays_can_be_donated(path):
     assert (load(path, jnp.zeros(1024)) == 1).all()
 
 
-def test_the_format_is_version_1(path):
+@pytest.mark.parametrize("x", [500, -(10**30), True, -0.1, 1e300, np.inf, 1 - 2j])
+def test_python_numbers_are_kept(path, x):
+    save(path, {"step": x, "nan": np.nan, "unwanted": 1})
+    found = load(path, {"step": 0, "nan": 0.0, "unwanted": None, "new": 7})
+    assert np.isnan(found.pop("nan"))
+    assert repr(found) == repr({"new": 7, "step": x, "unwanted": None})
+    assert load(path, 0, prefix="step") == x
+
+
+def test_no_flipped_bit_changes_what_is_loaded(path):
+    tree, refused = {"w": np.arange(3, dtype="f4"), "step": 500}, 0
+    save(path, tree)
+    whole = path.read_bytes()
+    for i in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[i] ^= 1 << i % 3
+        path.write_bytes(damaged)
+        try:
+            assert eqx.tree_equal(load(path, tree | {"step": 0}), tree)
+        except ValueError:
+            refused += 1
+    assert refused > 0.95 * len(whole)
+    with pytest.raises(ValueError, match="`w` does not match its checksum"):
+        load(path, tree)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    save("~/run", 5)
+    assert os.listdir(tmp_path) == ["home"] and load("~/run", 0) == 5
+
+
+def test_a_folder_that_cannot_be_flushed_is_saved_to(path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    save(path, 5)
+    assert load(path, 0) == 5
+
+
+def test_the_format_is_version_3(path):
     one, two, three, four, five = (np.array(i, "i4") for i in range(1, 6))
     tree = {"a.b": one, "a": {"b": two}, "c": {0: three}, "d": {"0": Fast([four])}}
-    save(path, tree | {"__metadata__": five})
+    save(path, tree | {"__metadata__": five, "n": 0.5})
     expected = {"'a.b'": 1, "a.b": 2, "c.0": 3, "d.'0'.mu.0": 4, "'__metadata__'": 5}
     assert load_file(path) == expected
     with safe_open(path, "np") as file:
         metadata = {key: json.loads(text) for key, text in file.metadata().items()}
+    del metadata["header_checksum"]
     assert metadata == {
-        "eqopt_format": 1,
+        "eqopt_format": 3,
+        "numbers": {"n": "0.5"},
+        "checksums": {name: zlib.crc32(np.int32(x)) for name, x in expected.items()},
         "classes": {"d.'0'": "Fast"},
         "arrays": dict.fromkeys(expected, "int32[]"),
         "groups": {},
@@ -160,8 +209,8 @@ def test_bad_files_are_refused(path):
     save_file({"": x}, path)
     with pytest.raises(ValueError, match="not written by"):
         load(path, x)
-    save_file({"": x}, path, {"eqopt_format": "3"})
-    with pytest.raises(ValueError, match="format version 3"):
+    save_file({"": x}, path, {"eqopt_format": "4"})
+    with pytest.raises(ValueError, match="format version 4"):
         load(path, x)
 
 
@@ -216,7 +265,7 @@ def test_start_comes_from_the_file(path, saved, fresh):
 PLACED = """
 import sys, jax, jax.numpy as jnp, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from eqopt._tools.checkpoint import load, save
+from eqopt import load, save
 
 jax.config.update("jax_num_cpu_devices", 4)
 path, x = sys.argv[1], np.arange(16, dtype="f4").reshape(4, 4)

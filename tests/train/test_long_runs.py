@@ -125,6 +125,6 @@ def test_orbax_keeps_a_migrated_and_compressed_state(tmp_path, checkpointer):
 def test_a_file_of_format_version_1_is_loaded_and_stepped():
     """The file is from step 7, in mid-window, and `b` was frozen until step 3."""
     model = jax.device_put(weights())
-    path = Path(__file__).with_name("version_1.safetensors")
+    path = Path(__file__).parents[1] / "checkpoint" / "version_1.safetensors"
     loaded = eqopt.load(path, (model, OPT.init(model)))
     assert_close(train(*loaded, 7, 12), train(*long_run.unfrozen(), 7, 12), 1e-5)

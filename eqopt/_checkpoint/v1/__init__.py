@@ -1,0 +1,20 @@
+"""Reading format version 1, by converting what differs and then reading as usual."""
+
+from ..._typing import PyTree
+from .. import reading
+from .compressed import as_compressed, widened
+from .fields import missing_fields, with_fields, without_fields
+from .layouts import reread
+
+VERSION = "1"
+
+
+def read(saved: reading.Saved, like: PyTree) -> PyTree:
+    missing = missing_fields(saved.header, like)
+    saved = reread(saved, like, missing)
+    like = reading.as_saved({"groups": {}} | saved.header, like)
+    stored = old = without_fields(like, missing)
+    if "groups" not in saved.header:
+        saved, stored = as_compressed(saved, old)
+    found = widened(reading.read(saved, stored), stored, old)
+    return with_fields(found, like, missing)

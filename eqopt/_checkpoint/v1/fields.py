@@ -1,53 +1,68 @@
 """Format version 1, whose states lack the fields that were added since."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from ..._protocol.slots import states_in
-from ..._protocol.state import AbstractEncoded, AbstractState, declarations
+from ..._protocol.state import AbstractEncoded
 from ..._typing import KeyPath, PyTree
+from ..arrays import place
+from ..header import Header, is_under, name_of
+
+# By the name of a state's class or of its base, the value that stands in for each.
+_ADDED = {
+    # No weight is found to differ from NaN, so none is taken to have been edited.
+    "AbstractAnchoredState": {"anchor": math.nan},
+    # These two were lacking inside an Optax chain.
+    "KahanState": {"compensation": 0},
+    "MasterWeightsState": {"master": 0},
+    "MultiStepsState": {
+        "acc_value": 0,
+        "acc_weight": -1,
+        "value_weight": 0,
+        "skipped": 0,
+        "skipped_in_a_row": 0,
+    },
+}
 
 
-def _added_fields(tree: PyTree) -> dict[KeyPath, Callable[[Any], Any]]:
-    """The path of each such field in `tree` that holds arrays, and how to make it."""
-    states = {p: x for p, x in states_in(tree).items() if isinstance(x, AbstractState)}
+def missing_fields(header: Header, like: PyTree) -> dict[KeyPath, float]:
+    """The path of each such field that the file has nothing of, and its value."""
+    added = {
+        (*path, jax.tree_util.GetAttrKey(name)): value
+        for path, state in states_in(like).items()
+        for cls in type(state).__mro__
+        for name, value in _ADDED.get(cls.__name__, {}).items()
+        if jax.tree.leaves(getattr(state, name))
+    }
     return {
-        (*path, jax.tree_util.GetAttrKey(name)): declared.upgrade
-        for path, state in states.items()
-        for name, declared in declarations(type(state)).items()
-        if declared.upgrade is not None and jax.tree.leaves(getattr(state, name))
+        path: value
+        for path, value in added.items()
+        if not any(is_under(name, name_of(path)) for name in header["arrays"])
     }
 
 
-def upgrading(
-    like: PyTree,
-    is_saved: Callable[[KeyPath], bool],
-    read: Callable[[PyTree], PyTree],
-    place: Callable[[Any, Any], Any],
-) -> PyTree:
-    """`read(like)`, with the fields that the file lacks made from those that it has."""
-    missing = {p: fn for p, fn in _added_fields(like).items() if not is_saved(p)}
-
+def _over(fn: Any, missing: dict[KeyPath, float], *trees: PyTree) -> PyTree:
     def is_whole(path: KeyPath, x: Any) -> bool:
         return path in missing or isinstance(x, AbstractEncoded)
 
-    def over(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
-        return jax.tree.map_with_path(
-            fn, *trees, is_leaf=is_whole, is_leaf_takes_path=True
-        )
+    return jax.tree.map_with_path(fn, *trees, is_leaf=is_whole, is_leaf_takes_path=True)
 
-    old = read(over(lambda path, x: None if path in missing else x, like))
-    states = states_in(old)
+
+def without_fields(like: PyTree, missing: dict[KeyPath, float]) -> PyTree:
+    return _over(lambda path, x: None if path in missing else x, missing, like)
+
+
+def with_fields(found: PyTree, like: PyTree, missing: dict[KeyPath, float]) -> PyTree:
+    """`found`, with the missing fields shaped and placed as in `like`."""
 
     def fill(path: KeyPath, fresh: PyTree, saved: Any) -> PyTree:
         if path not in missing:
             return saved
-        made = missing[path](states[path[:-1]])
-        if made is None:
-            made = jax.tree.map(lambda x: jnp.zeros(x.shape), fresh)
-        return jax.tree.map(lambda x, y: place(x.astype(y.dtype), y), made, fresh)
+        value = missing[path]
+        return jax.tree.map(lambda x: place(np.full(x.shape, value, x.dtype), x), fresh)
 
-    return over(fill, like, old)
+    return _over(fill, missing, like, found)

@@ -7,8 +7,9 @@ the fallback, the leaf starts afresh.
 
 import dataclasses
 import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import equinox as eqx
@@ -16,11 +17,13 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
-from ..._numerics.trees import dotted, leaves, nodes, quoted
+from ..._numerics.trees import ancestor, dotted, leaves, nodes, quoted
 from ..._precision.codec import is_quantized
 from ..._protocol.slots import Slot, slots, states_in
 from ..._protocol.state import AbstractCountedState, AbstractState, Role
 from ..._typing import KeyPath, PyTree
+from ..header import form_of, name_of, shape_in
+from ..reading import Saved
 
 # Those in which a leaf may now have other fields. The names are part of the format.
 _SHIFTING = {"AbstractMatrixState", "AdafactorState", "HyperballState", "MARSState"}
@@ -69,14 +72,13 @@ def _accumulators(olds: list[np.ndarray], ndim: int) -> list[np.ndarray]:
 
 
 @dataclasses.dataclass
-class Rereading:
+class _Rereading:
     """What takes the place of some of a file's arrays, so that it fits `like`.
 
     Attributes:
         shapes: Of the file's arrays, by name.
         classes: The names of its classes, likewise.
         get: Reads one of those.
-        name: Gives the name of a path.
         arrays: The replacements by name, with `None` for an array that has no use now.
         afresh: The leaves that start afresh in some state.
         starts: For each state with a count, by name, those that do so in it.
@@ -85,23 +87,22 @@ class Rereading:
     shapes: dict[str, tuple[int, ...]]
     classes: dict[str, str]
     get: Callable[[str], np.ndarray]
-    name: Callable[[KeyPath], str]
     arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     afresh: set[str] = dataclasses.field(default_factory=set)
     starts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
-    def fit(self, like: PyTree) -> None:
+    def fit(self, like: PyTree, missing: Container[KeyPath]) -> None:
         states, parts = states_in(like), nodes(like)
-        spare = self.shapes.keys() - set(map(self.name, leaves(like)))
+        spare = self.shapes.keys() - set(map(name_of, leaves(like)))
         holes = (p for p, x in parts.items() if x is None and _may_move(p, parts))
         for hole in holes:
-            start = f"{self.name(hole)}."
+            start = f"{name_of(hole)}."
             self.arrays |= {x: None for x in spare if f"{x}.".startswith(start)}
         unused = {*self.arrays}
 
         groups = defaultdict(list)
         for slot in slots(like, is_leaf=is_quantized):
-            if slot.leaf is not None and not self._is_new_field(slot):
+            if slot.leaf is not None and ancestor(slot.path, missing) is None:
                 groups[slot.owner, slot.leaf].append(slot)
         for (owner, leaf), group in groups.items():
             stale = [x for x in group if self._saved_shape(x) != np.shape(x.array)]
@@ -112,10 +113,10 @@ class Rereading:
                 self._saved_shape(x) is not None and x.declared.role is not Role.SUMMARY
                 for x in stale
             )
-            is_known = any(f".{self.name(leaf)}." in f".{x}." for x in self.shapes)
+            is_known = any(f".{name_of(leaf)}." in f".{x}." for x in self.shapes)
             if is_reshaped or not is_known or not _may_move(stale[0].path, parts):
                 continue
-            outermost = self.name(
+            outermost = name_of(
                 min((p for p in states if owner[: len(p)] == p), key=len)
             )
             if not self._move(owner, outermost, group, unused):
@@ -125,27 +126,21 @@ class Rereading:
         self, owner: KeyPath, outermost: str, group: list[Slot], unused: set[str]
     ) -> bool:
         """Take a leaf's arrays from a state of the same class, in another group."""
-        kind = self.classes.get(self.name(owner))
+        kind = self.classes.get(name_of(owner))
         ends = [x.path[len(owner) :] + p for x in group for p in leaves(x.value)]
         for other in (name for name, cls in self.classes.items() if cls == kind):
-            olds = [f"{other}.{self.name(end)}" for end in ends]
+            olds = [f"{other}.{name_of(end)}" for end in ends]
             if other.startswith(outermost) and unused >= set(olds):
-                news = (self.name(owner + end) for end in ends)
+                news = (name_of(owner + end) for end in ends)
                 self.arrays |= zip(news, map(self.get, olds), strict=True)
                 return True
         return False
 
-    def _is_new_field(self, slot: Slot) -> bool:
-        if slot.owner is None or slot.declared.upgrade is None:
-            return False
-        field = f"{self.name(slot.path[: len(slot.owner) + 1])}."
-        return not any(f"{x}.".startswith(field) for x in self.shapes)
-
     def _saved_shape(self, slot: Slot) -> tuple[int, ...] | None:
-        return self.shapes.get(self.name(slot.path + next(iter(leaves(slot.value)))))
+        return self.shapes.get(name_of(slot.path + next(iter(leaves(slot.value)))))
 
     def _convert(self, state: Any, stale: list[Slot]) -> bool:
-        kind, names = type(state).__name__, [self.name(x.path) for x in stale]
+        kind, names = type(state).__name__, [name_of(x.path) for x in stale]
         if (full := self._unfactored(stale[0])) is not None:
             self.arrays[names[0]] = full
             return True
@@ -166,9 +161,7 @@ class Rereading:
     def _unfactored(self, slot: Slot) -> np.ndarray | None:
         """Adafactor's `v` of a stack of vectors, from the factors of that matrix."""
         fields = (GetAttrKey(field) for field in ("v_row", "v_col"))
-        names = [
-            self.name((*(slot.owner or ()), x, *(slot.leaf or ()))) for x in fields
-        ]
+        names = [name_of((*(slot.owner or ()), x, *(slot.leaf or ()))) for x in fields]
         if np.ndim(slot.array) != 2 or not self.shapes.keys() >= set(names):
             return None
         short, long = map(self.get, names)
@@ -186,10 +179,38 @@ class Rereading:
                         "not an abstract one."
                     )
                 fresh = np.zeros(x.shape, x.dtype) if is_abstract else np.asarray(x)
-                self.arrays[self.name(slot.path + path)] = fresh
+                self.arrays[name_of(slot.path + path)] = fresh
         self.afresh.add(leaf := dotted(group[0].leaf or ()))
         if isinstance(state, AbstractCountedState):
             count = (*owner, GetAttrKey("count"))
             start = (*owner, GetAttrKey("start"), DictKey(leaf))
-            self.arrays[self.name(start)] = self.get(self.name(count))
-            self.starts.setdefault(self.name(owner), []).append(leaf)
+            self.arrays[name_of(start)] = self.get(name_of(count))
+            self.starts.setdefault(name_of(owner), []).append(leaf)
+
+
+def reread(saved: Saved, like: PyTree, missing: Container[KeyPath]) -> Saved:
+    """`saved`, laid out as `like` is. The fields at `missing` are not looked for."""
+    header = saved.header
+    shapes = {name: shape_in(form) for name, form in header["arrays"].items()}
+    (found := _Rereading(shapes, header["classes"], saved.get)).fit(like, missing)
+    if afresh := sorted(found.afresh):
+        warnings.warn(
+            f"`{'`, `'.join(afresh)}` are read differently since {saved.source} was "
+            "saved, so their state starts afresh. To keep the old reading of a bare "
+            "array, state that it has no stacked axes, with "
+            "`Stacked(opt, {selector: 0})`.",
+            stacklevel=1,
+        )
+    forms = header["arrays"] | {
+        name: None if x is None else form_of(x) for name, x in found.arrays.items()
+    }
+    starts = {
+        name: [*{*header["starts"].get(name, ()), *found.starts.get(name, ())}]
+        for name in header["starts"] | found.starts
+    }
+    arrays = {name: form for name, form in forms.items() if form}
+
+    def get(name: str) -> np.ndarray:
+        return found.arrays[name] if name in found.arrays else saved.get(name)
+
+    return Saved(saved.source, header | {"arrays": arrays, "starts": starts}, get)

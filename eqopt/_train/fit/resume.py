@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._checkpoint.file import load, local_path, save
+from ..._checkpoint.disk import local_path
+from ..._checkpoint.file import load, save
 from ..._numerics.trees import leaves, trainable, without
 from ..._protocol.optimizer import AbstractOptimizer
 from ..._typing import PyTree

@@ -1,0 +1,145 @@
+"""Fitting what was saved to the tree that is asked for, `like`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey
+
+from .._numerics.trees import is_none
+from .._precision.codec import is_quantized
+from .._precision.quantized import Quantized
+from .._protocol.starts import with_starts
+from .._protocol.state import AbstractCountedState
+from .._typing import KeyPath, PyTree
+from .arrays import decode
+from .header import (
+    Header,
+    describe,
+    is_number,
+    is_stored,
+    is_under,
+    name_of,
+    parse_number,
+    shape_in,
+)
+
+
+class Saved(NamedTuple):
+    """A saved tree.
+
+    Attributes:
+        source: Where it is, for messages.
+        get: Reads one array, by name.
+    """
+
+    source: str
+    header: Header
+    get: Callable[[str], np.ndarray]
+
+
+def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
+    """The tree at `prefix`, without what falls in the holes of `like`."""
+    names = [name for facts in saved.header.values() for name in facts]
+    if not any(is_under(name, prefix) for name in names):
+        tops = sorted({name.partition(".")[0] for name in names} - {""})
+        raise ValueError(
+            f"`prefix` is {prefix!r}, but {saved.source} has nothing there. Its paths "
+            f"begin with {', '.join(map(repr, tops[:8]))}."
+        )
+    holes = {
+        name_of(at) for at, x in jax.tree.leaves_with_path(like, is_none) if x is None
+    }
+
+    def is_wanted(name: str) -> bool:
+        parts = name.split(".")
+        return holes.isdisjoint(".".join(parts[: n + 1]) for n in range(len(parts)))
+
+    def inside(facts: dict[str, Any]) -> dict[str, Any]:
+        found = {
+            name.removeprefix(prefix).removeprefix("." if prefix else ""): x
+            for name, x in facts.items()
+            if is_under(name, prefix)
+        }
+        return {name: x for name, x in found.items() if is_wanted(name)}
+
+    return Saved(
+        saved.source,
+        {kind: inside(facts) for kind, facts in saved.header.items()},
+        lambda name: saved.get(".".join(filter(None, (prefix, name)))),
+    )
+
+
+def as_saved(header: Header, like: PyTree) -> PyTree:
+    """`like`, with what a fresh state cannot know of the saved one.
+
+    That is which leaves joined late, and how the compressed arrays are grouped.
+    """
+    forms = header["arrays"]
+
+    def start(path: KeyPath, state: AbstractCountedState) -> dict[str, Any] | None:
+        def entry(key: str) -> Any:
+            name = name_of((*path, GetAttrKey("start"), DictKey(key)))
+            shape, count = shape_in(forms[name]), state.count
+            fresh = (state.start or {}).get(key, count)
+            return fresh if shape == fresh.shape else jnp.zeros(shape, count.dtype)
+
+        keys = header["starts"].get(name_of(path))
+        return None if keys is None else {key: entry(key) for key in keys}
+
+    def regrouped(path: KeyPath, x: Any) -> Any:
+        if not is_quantized(x) or not (layout := header["groups"].get(name_of(path))):
+            return x
+        shape = shape_in(forms[name_of((*path, GetAttrKey("scales")))])
+        scales: Any = x.scales
+        if shape != scales.shape:
+            scales = jax.ShapeDtypeStruct(shape, scales.dtype)
+        return Quantized(x.codes, scales, *layout)
+
+    like = with_starts(like, start)
+    return jax.tree.map_with_path(regrouped, like, is_leaf=is_quantized)
+
+
+def differences(header: Header, like: PyTree) -> list[str]:
+    """In words, each class and array of `like` that was saved otherwise, or not."""
+    wanted = describe(like)[0]
+    return [
+        f"`{name or '(root)'}`: {header[kind].get(name, 'nothing')} in the file, "
+        f"{wanted[kind].get(name, 'nothing')} in `like`"
+        for kind in ("classes", "arrays")
+        for name in wanted[kind] | header[kind]
+        if header[kind].get(name) != wanted[kind].get(name)
+    ]
+
+
+def listed(title: str, lines: list[str]) -> str:
+    """A title, and the first few lines under it."""
+    more = [f"and {len(lines) - 5} more"] if len(lines) > 5 else []
+    return "\n  ".join([title, *lines[:5], *more])
+
+
+def fitted(saved: Saved, like: PyTree) -> PyTree:
+    """`as_saved`, which must then have the saved classes and arrays."""
+    like = as_saved(saved.header, like)
+    if found := differences(saved.header, like):
+        raise ValueError(
+            listed(f"{saved.source} does not fit `like`:", found)
+            + "\nBuild `like` as the saved tree was built. To change the model or the "
+            "optimizer, load first and then call `eqopt.migrate`."
+        )
+    return like
+
+
+def read(saved: Saved, like: PyTree) -> PyTree:
+    """`like` with the saved arrays, and the saved numbers where both have one."""
+    numbers = saved.header.get("numbers", {})
+
+    def leaf(path: KeyPath, x: Any) -> Any:
+        name = name_of(path)
+        if is_stored(x):
+            return decode(name, saved.get(name), x)
+        return parse_number(numbers[name]) if is_number(x) and name in numbers else x
+
+    return jax.tree.map_with_path(leaf, fitted(saved, like))
