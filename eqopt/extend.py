@@ -48,7 +48,6 @@ from ._numerics.norm import norm
 from ._numerics.scalars import dot
 from ._numerics.trees import each
 from ._optax.bridge import as_optimizer
-from ._protocol.node import within
 from ._protocol.objective import Objective
 from ._protocol.optimizer import AbstractOptimizer
 from ._protocol.state import (
@@ -68,6 +67,7 @@ from ._protocol.state import (
     zero_count,
 )
 from ._protocol.step import Step
+from ._protocol.traits import within
 from ._typing import OptState, Params, Updates
 
 __all__ = [

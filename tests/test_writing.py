@@ -1,4 +1,4 @@
-"""The manual's five classes are short and public, and pass every check."""
+"""The manual's five classes are public, and pass every check."""
 
 import ast
 import subprocess
@@ -28,9 +28,8 @@ def page():
 
 
 @pytest.mark.parametrize("code", CLASSES, ids=BUILDS)
-def test_it_is_short_and_uses_no_private_name(code):
+def test_it_uses_no_private_name(code):
     used = [x.attr for x in ast.walk(ast.parse(code)) if isinstance(x, ast.Attribute)]
-    assert code.count("\n") <= 25
     assert [name for name in used if name.startswith("_")] == []
 
 

@@ -113,8 +113,10 @@ class Context(_Surroundings):
         """A random key, new at each step. See `Random`."""
         kept = fields_of(self._state, Role.KEY).values()
         data = next(iter(kept), None)
-        data = self._stage._key_data(None) if data is None else data
-        return jax.random.fold_in(as_key(data), self.count)
+        key = as_key(self._stage._key_data(None) if data is None else data)
+        if data is None and (number := self._call.numbers.get(id(self.count))):
+            key = jax.random.fold_in(jax.random.split(key)[0], number)
+        return jax.random.fold_in(key, self.count)
 
     @property
     def extra(self) -> Mapping[str, Any]:

@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._fields.checked import hyperparameters, is_zero, resolve_schedules
+from .._fields.checked import is_zero, resolve_schedules
 from .._model.layers import as_reading
 from .._model.layout import Layout
 from .._model.masks import chosen, mask_field, masks_of, picked
 from .._model.picks import Paths, Picks
 from .._model.views import Views, layouts
 from .._numerics.random import as_key, key_data
-from .._numerics.trees import leaves
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractSingleStream
+from .._numerics.trees import leaves, without
+from .._protocol.optimizer import AbstractOptimizer, Report
 from .._protocol.state import (
     AbstractCountedState,
     AbstractState,
@@ -29,12 +28,14 @@ from .._protocol.state import (
     increment,
     zero_count,
 )
+from .._protocol.traits import is_stage
+from .._protocol.walk import Child
 from .._typing import KeyPath, Params, PyTree
 
 State = TypeVar("State")
 
 
-class AbstractHooked(AbstractSingleStream[State]):
+class AbstractHooked(AbstractOptimizer[State]):
     """An optimizer that is written as public hooks.
 
     The fields `learning_rate`, `weight_decay`, `mask`, `views` and `seed` are all
@@ -53,6 +54,10 @@ class AbstractHooked(AbstractSingleStream[State]):
         is_plain = not isinstance(default, dataclasses.Field | property)
         if is_plain and get_origin(hint) not in (ClassVar, eqx.AbstractVar):
             cast(Any, cls).mask = mask_field(default)
+
+    def metrics(self, state: State) -> Mapping[str, ArrayLike]:
+        """This stage's values for `eqopt.metrics`, which adds the rate and count."""
+        return {}
 
     def remark(self, weights: Params) -> str | None:
         """What `describe` says of this stage beside each of its leaves."""
@@ -102,8 +107,10 @@ class AbstractHooked(AbstractSingleStream[State]):
 
     def _at_step(self, state: Any) -> Self:
         """`self` with its schedules replaced by their values, if `state` counts."""
-        is_counted = isinstance(state, AbstractCountedState)
-        return resolve_schedules(self, state.count) if is_counted else self
+        return resolve_schedules(self, state.count) if self._counts(state) else self
+
+    def _counts(self, state: Any) -> bool:
+        return isinstance(state, AbstractCountedState) and not self.shares_state
 
     def _key_data(self, key: Array | None) -> Array:
         key = as_key(key_data(self._optional_field("seed", 0))) if key is None else key
@@ -135,36 +142,46 @@ class AbstractHooked(AbstractSingleStream[State]):
             filled |= {"count": increment(old.count), "start": old.start}
         return dataclasses.replace(new, **filled)
 
-    def _helpers(self, state: State) -> Sequence[Child]:
-        found = []
-        for name, inner in fields_of(state, Role.INNER).items():
-            declared = declarations(type(state))[name]
-            if declared.optimizer != "inner":
-                helper = getattr(self, declared.optimizer)
-                found.append(Child(helper, inner, None, declared.group))
-        return found
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        return helpers(self, state)
 
-    def _readings(self, state: State) -> Mapping[str, ArrayLike]:
-        if not isinstance(state, AbstractCountedState):
-            return self.metrics(state)
-        last = resolve_schedules(self, jnp.maximum(state.count - 1, 0))
-        found: dict[str, ArrayLike] = {"steps": state.count}
-        if (rate := hyperparameters(last).get("learning_rate")) is not None:
-            found["learning_rate"] = rate
-        return {**found, **last.metrics(state)}
+    def _report(self, state: Any, params: Params, model: PyTree) -> Report:
+        last, found = self, {}
+        if self._counts(state):
+            count = jnp.maximum(state.count - 1, 0)
+            last = self._at_step(dataclasses.replace(state, count=count))
+            found["steps"] = state.count
+            if eqx.is_array_like(rate := last._optional_field("learning_rate")):
+                found["learning_rate"] = rate
+        for child in self._children(state, params, model) if is_stage(self) else ():
+            params = without(params, leaves(child.params))  # those of a fallback
+        remarks = _remarks(self, params, model) if leaves(params) else {}
+        return Report(type(self).__name__, {**found, **last.metrics(state)}, remarks)
 
-    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
-        has_views = self._optional_field("views") is not None
-        views = self._matrices(params, model) if has_views else {}
-        remarks = {path: [str(layout)] for path, layout in views.items()}
-        if not is_zero(self._optional_field("weight_decay")):
-            picks = self._decaying(params, model)
-            for path in (
-                path for path in leaves(params) if picks.get(path) is not True
-            ):
-                remark = "some decay" if path in picks else "no decay"
-                remarks.setdefault(path, []).append(remark)
-        if own := self.remark(params):
-            for path in leaves(params):
-                remarks.setdefault(path, []).append(own)
-        return {path: ", ".join(parts) for path, parts in remarks.items()}
+
+def helpers(stage: AbstractHooked[Any], state: Any) -> list[Child]:
+    """The optimizers whose states `stage` has marked with `state_of`."""
+    found = []
+    for name, inner in fields_of(state, Role.INNER).items():
+        declared = declarations(type(state))[name]
+        if declared.optimizer != "inner":
+            helper = getattr(stage, declared.optimizer)
+            found.append(Child(helper, inner, None, declared.group, is_helper=True))
+    return found
+
+
+def _remarks(
+    stage: AbstractHooked[Any], params: Params, model: PyTree
+) -> dict[KeyPath, str]:
+    has_views = stage._optional_field("views") is not None
+    views = stage._matrices(params, model) if has_views else {}
+    remarks = {path: [str(layout)] for path, layout in views.items()}
+    if not is_zero(stage._optional_field("weight_decay")):
+        picks = stage._decaying(params, model)
+        for path in (path for path in leaves(params) if picks.get(path) is not True):
+            remark = "some decay" if path in picks else "no decay"
+            remarks.setdefault(path, []).append(remark)
+    if own := stage.remark(params):
+        for path in leaves(params):
+            remarks.setdefault(path, []).append(own)
+    return {path: ", ".join(parts) for path, parts in remarks.items()}

@@ -1,4 +1,13 @@
-"""Algorithms that state a rule for one leaf, and the code that runs it on a tree."""
+"""The loop that runs a rule for one leaf on a whole tree.
+
+The user's state has a tree in each field, and the rule's has one leaf's arrays:
+
+    AdamState(mu={"a": A, "b": B})  <->  [AdamState(mu=A), AdamState(mu=B)]
+
+`scatter` goes from left to right, `_on_leaves` calls the rule on each entry with a
+`Leaf` that says what else it may know, and `gather` goes back. The call is under
+`jax.jit`, so that the many leaves of one shape are traced once.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +23,6 @@ from .._model.layout import Layout
 from .._numerics.arrays import cast_like, widen, working_dtype
 from .._numerics.trees import leaves
 from .._protocol.objective import Objective
-from .._protocol.optimizer import AbstractStage
 from .._protocol.state import AbstractCountedState, Role, age, declarations, fields_of
 from .._typing import KeyPath, PyTree
 from .context import Context
@@ -95,7 +103,7 @@ def gather(states: list[Counted | None], structure: Any, shared: Counted) -> Cou
     return dataclasses.replace(shared, **trees)
 
 
-class AbstractByLeaf(AbstractHooked[Counted], AbstractStage[Counted]):
+class AbstractByLeaf(AbstractHooked[Counted]):
     """A stage whose hooks take one leaf's gradient and state.
 
     Attributes:
@@ -103,6 +111,7 @@ class AbstractByLeaf(AbstractHooked[Counted], AbstractStage[Counted]):
             that their squares are finite. Set it to `False` if the rule takes none.
     """
 
+    reads_gradients: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = True
 
     def _on_leaves(

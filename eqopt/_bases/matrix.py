@@ -24,8 +24,7 @@ from .._numerics.random import split_key
 from .._numerics.trees import is_none, leaves, only, without
 from .._optax.bridge import as_optimizer
 from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractOptimizer, check_single_stream
+from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.state import (
     AbstractCountedState,
     Role,
@@ -36,6 +35,7 @@ from .._protocol.state import (
     state_of,
 )
 from .._protocol.step import Step, merge
+from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .context import Context
 from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
@@ -158,10 +158,6 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         a `precision` of their own.
         """
 
-    def __check_init__(self) -> None:
-        if self.fallback is not None:
-            check_single_stream(self, self.fallback)
-
     @property
     def gives_step(self) -> bool:
         return self.fallback is None or self.fallback.gives_step
@@ -246,12 +242,6 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
     def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         rest = without(params, self._matrices(params, model))
         return [Child(self._fallback(), state.fallback, rest, "fallback")]
-
-    def _helpers(self, state: State) -> Sequence[Child]:
-        return ()
-
-    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
-        return super()._remarks(only(params, self._matrices(params, model)), model)
 
 
 class _Work(NamedTuple):

@@ -2,15 +2,13 @@
 
 import dataclasses
 import types
-from collections.abc import Mapping
 from typing import Any, NoReturn, Self, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
-from .._fields.checked import resolve_schedules
 from .._numerics.arithmetic import divide
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.state import declarations
@@ -94,7 +92,3 @@ class AbstractMatrixWrapper(AbstractMatrixRule[State]):
 
     def _at_step(self, state: Any) -> Self:
         return super()._at_step(state)._with_inner(self.inner._at_step(state))
-
-    def _readings(self, state: State) -> Mapping[str, ArrayLike]:
-        last = resolve_schedules(self.inner, jnp.maximum(state.count - 1, 0))
-        return {**super()._readings(state), "learning_rate": last.learning_rate}

@@ -15,11 +15,10 @@ from .._numerics.norm import all_finite
 from .._numerics.trees import each, leaves
 from .._protocol.call import Want, no_direction
 from .._protocol.exact import read_exactly, write_exactly
-from .._protocol.node import Child
 from .._protocol.objective import Objective
 from .._protocol.slots import slots
 from .._protocol.step import merge
-from .._protocol.walk import kept_frozen, unfrozen, walk
+from .._protocol.walk import Child, kept_frozen, unfrozen, walk
 from .._typing import OptState, Params, PyTree, Updates
 from .context import Context, InitContext
 
@@ -47,8 +46,11 @@ class Outcome:
         """The weights after it, in full precision, with holes for those left still."""
         context = self._context
         context._call.need_params(context._stage)
+        context._infer("owns_weights")
         moved = context._call.wanting(self._form).moved(self._results, context._params)
-        return read_exactly(moved, context._part(self.inner_state), context._model)
+        return read_exactly(
+            moved, context._inner_with(self.inner_state), context._model
+        )
 
     @property
     def steps(self) -> PyTree:
@@ -68,7 +70,7 @@ class Outcome:
         return dataclasses.replace(self, _results=steps, _form=Want.STEPS)
 
     def with_weights(self, weights: Params, *, restart: bool = False) -> "Outcome":
-        """Ending at `weights`, where they have no hole. A careful write stores them.
+        """Ending at `weights`, where they have no hole. A rounding wrapper stores them.
 
         Args:
             weights: In full precision.
@@ -76,13 +78,21 @@ class Outcome:
         """
         context, state = self._context, self.inner_state
         call, params = context._call, context._params
+        context._infer("owns_weights")
         weights = kept_frozen(weights, params, walk(context._inner, context._model))
         if restart:
             start = eqx.combine(each(cast_like, weights, params), params)
             state = context.restarted(context._inner.optimizer, state, start)
-        stored, state = write_exactly(weights, context._part(state), context._model)
+        stored, state = write_exactly(
+            weights, context._inner_with(state), context._model
+        )
         results = merge(call.emit_weights(stored, params), self._finished())
         return Outcome(state, results, call.want, context)
+
+    def _revised(self, revise: Callable[[PyTree], PyTree]) -> "Outcome":
+        """With `revise` applied to the results, in the form that was asked for."""
+        results, context = revise(self._finished()), self._context
+        return Outcome(self.inner_state, results, context._call.want, context)
 
     def _finished(self) -> PyTree:
         """The results in the form that the wrapper was asked for."""
@@ -113,7 +123,7 @@ class WrapperContext(Context):
 
     @property
     def weights(self) -> Params:
-        """The weights in full precision, read through any careful write in `inner`."""
+        """The weights in full precision, through any rounding wrapper in `inner`."""
         self._call.need_params(self._stage)
         return read_exactly(self._params, self._inner, self._model)
 
@@ -143,17 +153,21 @@ class WrapperContext(Context):
         """
         old, own = leaves(self._grads), self.objective
         if any(x is not old.get(path) for path, x in leaves(grads).items()):
+            self._infer("changes_gradients")
             if objective is None:
                 objective = own._withdrawn("changes the gradients")
             elif objective._given is own._given:
                 objective = objective._without_residuals()
         objective = objective or own
         call, state = self._call.about(objective), self._inner.state
-        apply, params = self._inner.optimizer._apply, self._params
+        if self._inner.model is not None:
+            call = dataclasses.replace(call, model=self._inner.model)
+        apply, params = self._inner.optimizer._apply, self._inner.params
         if weights is None:
             results, new = apply(grads, state, params, call.wanting(self._form))
             outcome = Outcome(new, results, self._form, self)
         else:
+            self._infer("owns_weights")
             start, state = write_exactly(weights, self._inner, self._model)
             whole = eqx.combine(start, params)
             moved, new = apply(grads, state, whole, call.wanting(Want.WEIGHTS))
@@ -222,6 +236,7 @@ class WrapperContext(Context):
             scale: What the loss was multiplied by. The gradients are divided by it.
             anyway: Whether to run even if they are not finite.
         """
+        self._infer("guards")
         grads, evaluations = self._grads, []
         objective = self.objective._watched(lambda: evaluations.append(None))
 
@@ -250,7 +265,16 @@ class WrapperContext(Context):
         """`new`, or `old` if a guard further out drops this step. See `Gate.passed`."""
         return each(self._call.gate.passed, new, old)
 
-    def _part(self, inner_state: OptState) -> Child:
+    def _infer(self, trait: str) -> None:
+        self._call.infer(self._stage, trait)
+
+    def _moved(self, grads: Updates, **inner: Any) -> "WrapperContext":
+        """With the gradients, and `inner`'s `state` or `params`, lying elsewhere."""
+        return dataclasses.replace(
+            self, _grads=grads, _inner=self._inner._replace(**inner)
+        )
+
+    def _inner_with(self, inner_state: OptState) -> Child:
         return self._inner._replace(state=inner_state)
 
     def _idle(self, weight: Array, dtype: Any) -> Array:

@@ -1,7 +1,7 @@
 """The base of stages that turn a whole tree of gradients into another."""
 
 import abc
-from typing import TypeVar, cast
+from typing import ClassVar, TypeVar, cast
 
 import equinox as eqx
 from jaxtyping import Array
@@ -9,7 +9,6 @@ from jaxtyping import Array
 from .._numerics.arrays import cast_like
 from .._numerics.trees import each
 from .._protocol.call import Call
-from .._protocol.optimizer import AbstractStage
 from .._protocol.state import AbstractState, CountState
 from .._typing import Params, PyTree, Updates
 from .context import Context, InitContext
@@ -18,12 +17,14 @@ from .hooked import AbstractHooked
 State = TypeVar("State", bound=AbstractState)
 
 
-class AbstractTransform(AbstractHooked[State], AbstractStage[State]):
+class AbstractTransform(AbstractHooked[State]):
     """The base of a stage of a `Chain` that changes the gradients, or the updates.
 
     A 16-bit gradient arrives as it is, so that a norm reads half the bytes: `widen` it
     before any arithmetic. With `gives_weights`, the result is the next weights.
     """
+
+    reads_gradients: ClassVar[bool] = True
 
     def init_state(self, context: InitContext) -> State:
         """The state, without its count. By default it is a `CountState`."""

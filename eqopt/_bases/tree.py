@@ -12,7 +12,6 @@ from .._numerics.arithmetic import bounded
 from .._numerics.arrays import cast_like, working_dtype
 from .._numerics.trees import each
 from .._protocol.call import Call
-from .._protocol.optimizer import AbstractStage
 from .._protocol.step import is_step
 from .._typing import Params, PyTree, Updates
 from .context import Context, InitContext
@@ -20,7 +19,7 @@ from .hooked import AbstractHooked
 from .leaf import Counted
 
 
-class AbstractTreeRule(AbstractHooked[Counted], AbstractStage[Counted]):
+class AbstractTreeRule(AbstractHooked[Counted]):
     r"""The base of an optimizer that states its rule for the whole tree.
 
     As for an `AbstractRule`, the library takes the step
@@ -32,6 +31,7 @@ class AbstractTreeRule(AbstractHooked[Counted], AbstractStage[Counted]):
             that their squares are finite. Set it to `False` if the rule takes none.
     """
 
+    reads_gradients: ClassVar[bool] = True
     descends: ClassVar[bool | None] = True
     gives_step: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = True

@@ -2,21 +2,20 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from .._model.layers import as_reading
 from .._model.views import Views
 from .._numerics.arrays import cast_like, widen
 from .._numerics.trees import each, leaves
 from .._optax.bridge import as_optimizer
-from .._protocol.call import Call, Want, no_direction
-from .._protocol.node import Child, within
+from .._protocol.call import Call, Want
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.state import (
     AbstractAnchoredState,
@@ -25,8 +24,10 @@ from .._protocol.state import (
     declarations,
     fields_of,
 )
+from .._protocol.traits import within
+from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
-from .hooked import AbstractHooked
+from .hooked import AbstractHooked, helpers
 from .outcome import Outcome, WrapperContext, WrapperInitContext
 
 State = TypeVar("State")
@@ -46,16 +47,9 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
 
     Attributes:
         inner: An optimizer or an Optax transformation.
-        needs_step: Whether `wrap` reads `Outcome.steps`. An `inner` that has none is
-            then refused.
-        shares_state: Whether the state is `inner`'s own, with nothing around it. The
-            wrapper then has no count, and so no schedules.
     """
 
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
-
-    needs_step: ClassVar[bool] = False
-    shares_state: ClassVar[bool] = False
 
     def init_state(self, inner_state: OptState, context: WrapperInitContext) -> State:
         """The state around `inner_state`. By default it is a `WrapperState`."""
@@ -79,29 +73,7 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
 
     @property
     def averages(self) -> bool:
-        """Whether it averages the weights; by default, if it has `eval_weights`."""
         return type(self).eval_weights is not AbstractWrapper.eval_weights
-
-    def __check_init__(self) -> None:
-        name, inside = type(self).__name__, within(self.inner)
-        if self.needs_step and not self.inner.gives_step:
-            owners = [type(x).__name__ for x in inside if x.owns_weights]
-            advice = f"Put {owners[0]} outside {name}." if owners else no_direction()
-            raise ValueError(
-                f"{name} cannot wrap {_lacking_step(self.inner)}. {advice}"
-            )
-        for shared in (type(x).__name__ for x in inside if x.exchanges):
-            if self.guards:
-                raise ValueError(
-                    f"{name} would let one worker skip a step of {shared}, and the "
-                    f"others wait for it. Put it inside: `{shared}({name}(...))`."
-                )
-        for detour in (type(x).__name__ for x in inside if x.takes_detours):
-            if self.averages:
-                raise ValueError(
-                    f"{name} would average in the detours of {detour}. Put it inside: "
-                    f"`{detour}({name}(...))`."
-                )
 
     def _inner_field(self, state: Any) -> str:
         for name in fields_of(state, Role.INNER):
@@ -112,14 +84,24 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
             "with a field `inner_state`."
         )
 
-    def _inner(self, state: Any, params: Params) -> Child:
-        if not self.shares_state:
-            state = getattr(state, self._inner_field(state))
-        return Child(self.inner, state, params, is_optional=self.passes_gradients)
+    def _child(self, inner_state: OptState, params: Params, model: PyTree) -> Child:
+        """`inner`, with the weights and the reading of the model that it gets."""
+        return Child(self.inner, inner_state, params, is_optional=self.passes_gradients)
+
+    def _init_inner(self, params: Params, model: PyTree, key: Array | None) -> OptState:
+        return self.inner._init(params, model, key)
+
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        if self.shares_state:
+            return [self._child(state, params, model)]
+        inner_state = getattr(state, self._inner_field(state))
+        return [self._child(inner_state, params, model), *helpers(self, state)]
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         self._mask_members(model)  # a mask that does not fit fails now
-        inner = Child(self.inner, self.inner._init(params, model, key), params)
+        inner = self._child(None, params, model)
+        reading = model if inner.model is None else inner.model
+        inner = inner._replace(state=self._init_inner(inner.params, reading, key))
         if self.shares_state:
             return inner.state
         key = None if key is None else jax.random.fold_in(key, 1)
@@ -136,7 +118,7 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         if isinstance(own, AbstractAnchoredState):
             call.need_params(self)
             own = state = _following_edits(own, params, call.model)
-        rule, inner = self._at_step(own), self._inner(state, params)
+        rule, inner = self._at_step(own), self._children(state, params, call.model)[0]
         form = Want.STEPS if self.needs_step else call.want
         context = WrapperContext(
             rule, params, call.model, grads, own, call, inner, form
@@ -155,31 +137,19 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         new = eqx.combine(each(cast_like, new, old), old)
         return results, dataclasses.replace(new, **{name: outcome.inner_state})
 
-    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
-        return [self._inner(state, params)]
-
-    def _helpers(self, state: State) -> Sequence[Child]:
-        return () if self.shares_state else super()._helpers(state)
-
-    def _readings(self, state: State) -> Mapping[str, ArrayLike]:
-        return self.metrics(state) if self.shares_state else super()._readings(state)
-
-    def _evaluated(self, state: State, params: Params, model: PyTree) -> Params | None:
-        if isinstance(state, AbstractAnchoredState) and not self.shares_state:
-            state = _following_edits(state, params, model)
-        rule = self._at_step(None if self.shares_state else state)
-        return rule.eval_weights(state, jax.tree.map(widen, params))
-
     def _views(self) -> Views:
         """Its own, and after them those of the optimizers inside."""
         hooked = (x for x in within(self) if isinstance(x, AbstractHooked))
         return [pair for x in hooked for pair in x._optional_field("views", ())]
 
 
-def _lacking_step(optimizer: AbstractOptimizer[Any]) -> str:
-    """The outermost optimizer that is to blame for giving no `Step`."""
-    found = (x for x in within(optimizer) if not (x.gives_step or x._only_routes))
-    return type(next(found, optimizer)).__name__
+def weights_to_evaluate(
+    wrapper: AbstractWrapper[Any], state: Any, params: Params, model: PyTree
+) -> Params | None:
+    """The result of `eval_weights`, after any edit of the model since the last step."""
+    if isinstance(state, AbstractAnchoredState) and not wrapper.shares_state:
+        state = _following_edits(state, params, model)
+    return wrapper._at_step(state).eval_weights(state, jax.tree.map(widen, params))
 
 
 def _anchored(state: Any, weights: Params) -> Any:

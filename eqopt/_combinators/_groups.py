@@ -12,13 +12,11 @@ from .._numerics.random import split_key
 from .._numerics.trees import only
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.call import Call
-from .._protocol.node import Child
 from .._protocol.optimizer import (
     AbstractOptimizer,
-    AbstractSingleStream,
-    check_single_stream,
 )
 from .._protocol.step import merge
+from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -30,15 +28,12 @@ class Group(NamedTuple):
     paths: Paths
 
 
-def as_branch(outer: object, x: OptimizerLike | None) -> AbstractOptimizer[Any] | None:
-    if x is None:
-        return None
-    check_single_stream(outer, branch := as_optimizer(x))
-    return branch
+def as_branch(x: OptimizerLike | None) -> AbstractOptimizer[Any] | None:
+    return None if x is None else as_optimizer(x)
 
 
-class AbstractGrouped(AbstractSingleStream[State]):
-    _only_routes: ClassVar[bool] = True
+class AbstractGrouped(AbstractOptimizer[State]):
+    _joins: ClassVar[str | None] = "route"
 
     @property
     def gives_step(self) -> bool:

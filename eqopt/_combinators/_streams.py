@@ -1,10 +1,10 @@
 """The stack of update trees that a `Chain` carries. Its top is at index 0."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
 
-from .._protocol.node import within
 from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.streams import MultiStream
 from .._typing import Params, PyTree
 
 State = TypeVar("State")
@@ -32,17 +32,7 @@ def too_few(name: str, needs: int, has: int) -> ValueError:
     )
 
 
-def check_not_owners(stages: Iterable[AbstractOptimizer[Any]], advice: str) -> None:
-    for stage in within(list(stages)):
-        if stage.owns_weights:
-            name = type(stage).__name__
-            raise ValueError(
-                f"{name} takes its result to be the next weights, so nothing may change"
-                f" it. {advice.format(name)}"
-            )
-
-
-class AbstractMultiStream(AbstractOptimizer[State]):
+class AbstractMultiStream(MultiStream, AbstractOptimizer[State]):
     """A stage that may take or give several streams."""
 
     flattenable: ClassVar[bool] = True

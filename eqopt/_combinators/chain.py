@@ -12,14 +12,13 @@ from .._numerics.random import split_key
 from .._numerics.trees import leaves, only, quoted
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.call import Call, Want
-from .._protocol.node import Child, within
 from .._protocol.objective import Objective
-from .._protocol.optimizer import AbstractOptimizer, AbstractStage
-from .._protocol.walk import is_rate, rate_stages
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.streams import weights_after
+from .._protocol.walk import Child, is_rate, rate_stages
 from .._typing import KeyPath, Params, PyTree, Updates
 from ._streams import (
     AbstractMultiStream,
-    check_not_owners,
     pack,
     supplied,
     too_few,
@@ -48,7 +47,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     # Kept, since working them out on each use would be exponential in the nesting.
     _streams: tuple[int, int] = eqx.field(static=True, repr=False)
 
-    _only_routes: ClassVar[bool] = True
+    _joins: ClassVar[str | None] = "sequence"
 
     def __init__(self, *stages: OptimizerLike):
         self.stages = tuple(map(as_optimizer, stages))
@@ -57,29 +56,6 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         pairs = zip(self.stages, growth, strict=False)
         n_in = max([1, *(stage.n_in - grown for stage, grown in pairs)])
         self._streams = n_in, n_in + growth[-1]
-
-    def __check_init__(self) -> None:
-        check_not_owners(self.stages[:-1], "Make {} the last stage, or wrap the Chain.")
-        for i, stage in enumerate(self.stages[:-1]):
-            setters = [x for x in within(self.stages[i + 1 :]) if x.gives_weights]
-            if setters and (found := [x for x in within(stage) if x.searches]):
-                raise ValueError(
-                    f"{type(found[0]).__name__} searches for its next weights without "
-                    f"knowing of {type(setters[0]).__name__}, and would not stay at a "
-                    "constrained optimum. Use a first-order optimizer, or write the "
-                    "constraint into the model."
-                )
-            for last in (x for x in within(stage) if x.gives_weights):
-                later = (
-                    x
-                    for x in within(self.stages[i + 1 :])
-                    if isinstance(x, AbstractStage)
-                )
-                if not all(x.gives_weights for x in later):
-                    raise ValueError(
-                        f"{type(last).__name__} sets the next weights, so it must come "
-                        "last in its Chain, after the optimizer."
-                    )
 
     @property
     def n_in(self) -> int:
@@ -105,14 +81,14 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             if len(stack) < stage.n_in:
                 raise too_few(self._name(i), stage.n_in, len(stack))
             yield (taken := pack(stack[: stage.n_in]))
-            stack[: stage.n_in] = unpack(stage._carry(taken), stage.n_out)
+            stack[: stage.n_in] = unpack(weights_after(stage, taken), stage.n_out)
         yield pack(stack)
 
-    def _carry(self, params: Params) -> PyTree:
+    def _weights_after(self, params: Params) -> PyTree:
         return list(self._weights(params))[-1]
 
-    def _check_streams(self, params: Params) -> None:
-        self._carry(params)
+    def _check_outermost(self, params: Params) -> None:
+        self._weights_after(params)
         if self.n_out != 1:
             raise ValueError(
                 f"{self._name(len(self.stages) - 1)} leaves {self.n_out} streams at the"
@@ -130,7 +106,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         self, grads: Updates, state: tuple[Any, ...], params: Params, call: Call
     ) -> tuple[PyTree, tuple[Any, ...]]:
         if call.want is not Want.UPDATES:
-            _check_shapes(self._carry(params), params)
+            _check_shapes(self._weights_after(params), params)
         return self._through(len(state), grads, state, params, call)
 
     def _through(

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -14,13 +14,11 @@ from .._numerics.norm import norm
 from .._numerics.trees import each
 from .._optax.bridge import as_optimizer
 from .._protocol.call import Call, Want
-from .._protocol.node import Child
 from .._protocol.optimizer import (
     AbstractOptimizer,
-    AbstractSingleStream,
-    check_single_stream,
 )
 from .._protocol.step import Step
+from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
 from .parallel import Parallel
 
@@ -45,7 +43,7 @@ def _rescale(
     return (d * factor).astype(working_dtype(weight))
 
 
-class Graft(AbstractSingleStream[tuple[Any, Any]]):
+class Graft(AbstractOptimizer[tuple[Any, Any]]):
     r"""Step where one optimizer points, as far as another would go.
 
     For each leaf, or layer of a stack, with updates $d$ and $m$, the update is
@@ -68,10 +66,7 @@ class Graft(AbstractSingleStream[tuple[Any, Any]]):
     direction: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     magnitude: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 
-    def __check_init__(self) -> None:
-        check_single_stream(self, self.direction)
-        check_single_stream(self, self.magnitude)
-        self._both()
+    _joins: ClassVar[str | None] = "merge"
 
     def _both(self) -> Parallel:
         return Parallel(self.direction, self.magnitude)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -10,7 +10,6 @@ from .._fields.checked import Size
 from .._numerics.arrays import cast_like, widen, working_dtype
 from .._numerics.trees import each
 from .._protocol.call import Call
-from .._protocol.node import Child
 from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream
 
@@ -45,7 +44,7 @@ class Merge(AbstractMultiStream[tuple[()]]):
         arrays = [widen(x) for x in xs if x is not None]
         return self.fn(*arrays) if len(arrays) == len(xs) else None
 
-    def _carry(self, params: Params) -> PyTree:
+    def _weights_after(self, params: Params) -> PyTree:
         def carry(weight: Array, *others: Array) -> Array:
             merged = jax.eval_shape(self._merge, weight, *others)
             if merged.shape != weight.shape:
@@ -56,9 +55,6 @@ class Merge(AbstractMultiStream[tuple[()]]):
 
         return each(carry, *self._inputs(params))
 
-    def _check_streams(self, params: Params) -> None:
-        self._inputs(params)
-
     def _init(self, params: Params, model: PyTree, key: Array | None) -> tuple[()]:
         return ()
 
@@ -66,9 +62,4 @@ class Merge(AbstractMultiStream[tuple[()]]):
         self, grads: Updates, state: tuple[()], params: Params, call: Call
     ) -> tuple[PyTree, tuple[()]]:
         merged = each(self._merge, *self._inputs(grads))
-        return call.emit(call.multiplied(merged), self._carry(params)), state
-
-    def _children(
-        self, state: tuple[()], params: Params, model: PyTree
-    ) -> Sequence[Child]:
-        return ()
+        return call.emit(call.multiplied(merged), self._weights_after(params)), state

@@ -16,19 +16,20 @@ from wadler_lindig import AbstractDoc, pdoc
 
 from .._bases.wrapper import WrapperState
 from .._fields.checked import AbstractChecked
+from .._inspect.sample_params import HasPosterior
 from .._model.layers import Reading, as_reading
 from .._model.layout import lined_up
 from .._model.masks import AbstractSelector, as_mask, list_items, picked
 from .._model.picks import check_lines_up
 from .._numerics.arrays import working_dtype
+from .._numerics.piece import cut
 from .._numerics.trees import ancestor, leaves, quoted
 from .._optax.bridge import FromOptax, as_optimizer
 from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer, Report
 from .._protocol.state import increment, zero_count
 from .._protocol.step import times
-from .._protocol.walk import is_frozen, rate_stages, stages_by_leaf
+from .._protocol.walk import Child, is_frozen, rate_stages, stages_by_leaf
 from .._typing import KeyPath, Params, PyTree, Updates
 
 Table = dict[KeyPath, Any]
@@ -77,7 +78,7 @@ class AbstractMultiplier(AbstractAround[Any]):
                     f"{name} cannot reach the decay of {quoted(path)} inside Optax. "
                     "Use one of eqopt's optimizers."
                 )
-            if path in decays and stage.deviations(stages[path].state) is not None:
+            if path in decays and isinstance(stage, HasPosterior):
                 raise ValueError(
                     f"{name} cannot change the decay of {quoted(path)}, which is the "
                     f"prior of {other}. Give it a {other} of its own with `Route`."
@@ -98,7 +99,7 @@ class AbstractMultiplier(AbstractAround[Any]):
     ) -> tuple[PyTree, Any]:
         (inner,) = self._children(state, params, call.model)
         count = state.count if self._counts else None
-        rates, decays = self._factors(inner, call.model, count)
+        rates, decays = map(cut, self._factors(inner, call.model, count))
         call = dataclasses.replace(
             call,
             rates=_product(call.rates, rates),
@@ -113,12 +114,12 @@ class AbstractMultiplier(AbstractAround[Any]):
     def _children(self, state: Any, params: Params, model: PyTree) -> Sequence[Child]:
         return [Child(self.inner, state.inner_state if self._counts else state, params)]
 
-    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+    def _report(self, state: Any, params: Params, model: PyTree) -> Report:
         def shown(x: Any) -> str:
             is_known = not isinstance(x, jax.Array) and np.ndim(x) == 0
             return f"x{x:.3g}" if is_known else "varies"
 
-        inner = Child(self.inner, self.inner._init(params, model, None), params)
+        (inner,) = self._children(state, params, model)
         tables = zip(
             ("rate", "decay"), self._factors(inner, model, zero_count()), strict=True
         )
@@ -126,7 +127,8 @@ class AbstractMultiplier(AbstractAround[Any]):
         for name, table in tables:
             for path, factor in table.items():
                 found[path].append(f"{name} {shown(factor)}")
-        return {path: ", ".join(parts) for path, parts in found.items()}
+        remarks = {path: ", ".join(parts) for path, parts in found.items()}
+        return Report(type(self).__name__, remarks=remarks)
 
 
 def _product(first: Mapping[KeyPath, Any], second: Mapping[KeyPath, Any]) -> Table:
@@ -142,7 +144,8 @@ class Factors(eqx.Module):
     def __pdoc__(self, **options: Any) -> AbstractDoc:
         if self.selectors is None:
             return pdoc(self.values, **options)
-        return pdoc(dict(zip(self.selectors, self.values, strict=True)), **options)
+        pairs = list(zip(self.selectors, self.values, strict=True))
+        return pdoc(dict(pairs) if len(dict(pairs)) == len(pairs) else pairs, **options)
 
     def of(self, model: PyTree, count: Any) -> Table:
         reading = as_reading(model)
@@ -199,14 +202,12 @@ def _as_factors(given: Any) -> Factors:
     is_model = isinstance(given, eqx.Module) and not isinstance(given, AbstractChecked)
     if callable(given) and not is_model:
         given = {True: given}
+    pairs = list(given.items()) if isinstance(given, Mapping) else []
     if isinstance(given, list | tuple) and all(map(_is_pair, given)):
-        given = dict(given)  # since YAML has no selectors as keys
-    keys = given if isinstance(given, Mapping) else {}
-    if any(isinstance(key, AbstractSelector | bool) for key in keys):
-        values = (
-            np.asarray(x) if isinstance(x, list | tuple) else x for x in keys.values()
-        )
-        factors = Factors(tuple(map(as_mask, keys)), tuple(values))
+        pairs, given = list(given), None  # since YAML has no selectors as keys
+    if any(isinstance(key, AbstractSelector | bool) for key, _ in pairs):
+        values = (np.asarray(x) if isinstance(x, list | tuple) else x for _, x in pairs)
+        factors = Factors(tuple(as_mask(key) for key, _ in pairs), tuple(values))
         for value in factors.values:
             if not callable(value) and not eqx.is_array_like(value):
                 raise TypeError(

@@ -1,7 +1,7 @@
 import dataclasses
 import math
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -13,14 +13,21 @@ from .._fields.printing import tree_of
 from .._model.layers import as_reading
 from .._model.layout import Layout, natural_layouts
 from .._numerics.trees import nodes, quoted, swapped
-from .._protocol.node import AbstractNode, Child, within
 from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.walk import rate_stages
+from .._protocol.traits import within
+from .._protocol.walk import Child, rate_stages
 from .._typing import KeyPath, Params, PyTree
 from ..schedules import Product
 from .multiply import AbstractMultiplier, Table
 
 Shapes = tuple[tuple[KeyPath, tuple[int, ...]], ...]
+
+
+@runtime_checkable
+class Orthogonalizes(Protocol):
+    """A matrix rule such as Muon, whose direction has a known spectral norm."""
+
+    def _spectral_norm(self, rows: int, columns: int) -> float: ...
 
 
 class Base(eqx.Module):
@@ -159,7 +166,9 @@ class MuP(AbstractMultiplier):
         return inner
 
 
-def _width_factor(stage: AbstractNode[Any], growth: _Growth, path: KeyPath) -> float:
+def _width_factor(
+    stage: AbstractOptimizer[Any], growth: _Growth, path: KeyPath
+) -> float:
     """What makes the step's spectral norm grow as the root of outputs over inputs."""
     (outputs, inputs), (now, then, _) = growth.fans, growth
     head = inputs if outputs == 1 else 1.0  # which makes up for the logits' factor
@@ -167,10 +176,11 @@ def _width_factor(stage: AbstractNode[Any], growth: _Growth, path: KeyPath) -> f
         return outputs / inputs * head**2
     if stage.scales_like == "adam":
         return head / inputs
-    new, old = (stage._spectral_norm(x.rows, x.columns) for x in (now, then))
-    if new is None or old is None or now.kind != "matrix":
+    if not isinstance(stage, Orthogonalizes) or now.kind != "matrix":
         raise ValueError(
-            f"MuP does not know how the steps of {stage._title} grow with the width of "
-            f"{quoted(path)}. Use an optimizer like Adam, SGD or Muon, or `Multiply`."
+            f"MuP does not know how the steps of {type(stage).__name__} grow with the "
+            f"width of {quoted(path)}. Use an optimizer like Adam, SGD or Muon, or "
+            "`Multiply`."
         )
+    new, old = (stage._spectral_norm(x.rows, x.columns) for x in (now, then))
     return head * math.sqrt(outputs / inputs) * old / new

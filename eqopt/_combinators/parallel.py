@@ -1,15 +1,16 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtyping import Array
 
 from .._numerics.random import split_key
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.call import Call
-from .._protocol.node import Child
 from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.streams import weights_after
+from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
-from ._streams import AbstractMultiStream, check_not_owners, pack, unpack
+from ._streams import AbstractMultiStream, pack, unpack
 
 
 class Parallel(AbstractMultiStream[tuple[Any, ...]]):
@@ -32,13 +33,14 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
 
     branches: tuple[AbstractOptimizer[Any], ...]
 
+    _joins: ClassVar[str | None] = "merge"
+
     def __init__(self, *branches: OptimizerLike):
         self.branches = tuple(map(as_optimizer, branches))
 
     def __check_init__(self) -> None:
         if not self.branches:
             raise ValueError("Parallel needs at least one branch.")
-        check_not_owners(self.branches, "Put {} around the whole, not in a branch.")
 
     @property
     def n_in(self) -> int:
@@ -56,12 +58,9 @@ class Parallel(AbstractMultiStream[tuple[Any, ...]]):
         pairs = zip(results, self.branches, strict=True)
         return pack([x for result, b in pairs for x in unpack(result, b.n_out)])
 
-    def _carry(self, params: Params) -> PyTree:
+    def _weights_after(self, params: Params) -> PyTree:
         pairs = zip(self.branches, self._deal(params), strict=True)
-        return self._join([branch._carry(weights) for branch, weights in pairs])
-
-    def _check_streams(self, params: Params) -> None:
-        self._inputs(params)
+        return self._join([weights_after(branch, weights) for branch, weights in pairs])
 
     def _init(
         self, params: Params, model: PyTree, key: Array | None

@@ -43,9 +43,7 @@ class Partition(AbstractGrouped[PartitionState]):
         if not isinstance(transforms, Mapping):
             raise TypeError("Partition: `transforms` must map labels to optimizers.")
         # In the order that JAX gives a dict, which is then the same inside `jit`.
-        self.transforms = {
-            k: as_branch(self, transforms[k]) for k in sorted(transforms)
-        }
+        self.transforms = {k: as_branch(transforms[k]) for k in sorted(transforms)}
         self.param_labels = as_labels(param_labels)
 
     def _arguments(self) -> dict[str, Any]:

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -7,7 +6,6 @@ from jaxtyping import Array
 
 from .._fields.checked import Size
 from .._protocol.call import Call
-from .._protocol.node import Child
 from .._typing import Params, PyTree, Updates
 from ._streams import AbstractMultiStream, pack
 
@@ -57,12 +55,9 @@ class Reorder(AbstractMultiStream[tuple[()]]):
     def n_out(self) -> int:
         return len(self.output) if isinstance(self.output, tuple) else 1
 
-    def _carry(self, params: Params) -> PyTree:
+    def _weights_after(self, params: Params) -> PyTree:
         picked = jax.tree.map(self._inputs(params).__getitem__, self.output)
         return pack(picked) if isinstance(self.output, tuple) else picked
-
-    def _check_streams(self, params: Params) -> None:
-        self._inputs(params)
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> tuple[()]:
         return ()
@@ -70,9 +65,4 @@ class Reorder(AbstractMultiStream[tuple[()]]):
     def _apply(
         self, grads: Updates, state: tuple[()], params: Params, call: Call
     ) -> tuple[PyTree, tuple[()]]:
-        return call.emit(self._carry(grads), self._carry(params)), state
-
-    def _children(
-        self, state: tuple[()], params: Params, model: PyTree
-    ) -> Sequence[Child]:
-        return ()
+        return call.emit(self._weights_after(grads), self._weights_after(params)), state

@@ -61,8 +61,8 @@ class Route(AbstractGrouped[RouteState]):
                     "`default=optimizer` for the other leaves."
                 )
         self.selectors = tuple(as_mask(mask) for mask, _ in routes)
-        self.optimizers = tuple(as_branch(self, opt) for _, opt in routes)
-        self.default = None if default is ... else as_branch(self, default)
+        self.optimizers = tuple(as_branch(opt) for _, opt in routes)
+        self.default = None if default is ... else as_branch(default)
         self.has_default = default is not ...
 
     def _arguments(self) -> dict[str, Any]:

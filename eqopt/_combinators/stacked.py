@@ -1,18 +1,14 @@
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
-from jaxtyping import Array
 
 from .._model.layers import Reading, as_reading
 from .._model.masks import AbstractSelector, as_mask, chosen
 from .._numerics.trees import quoted
-from .._optax.bridge import as_optimizer
-from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
+from ..extend import AbstractWrapper, OptState, Outcome, WrapperContext
 
 State = TypeVar("State")
 
@@ -32,7 +28,7 @@ def _as_axes(axes: Any) -> tuple[tuple[AbstractSelector, int], ...]:
     return tuple((as_mask(mask), n) for mask, n in pairs)
 
 
-class Stacked(AbstractAround[State]):
+class Stacked(AbstractWrapper[State]):
     """Say which leading axes count layers, for every stage inside.
 
     Equinox's layers show that by themselves, and so does a Module that holds any. This
@@ -51,10 +47,10 @@ class Stacked(AbstractAround[State]):
         [ 1. 10.]
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     axes: Any = eqx.field(converter=_as_axes, static=True)
 
-    _only_routes: ClassVar[bool] = True
+    shares_state: ClassVar[bool] = True
+    _joins: ClassVar[str | None] = "route"
 
     @property
     def gives_step(self) -> bool:
@@ -73,14 +69,10 @@ class Stacked(AbstractAround[State]):
                 )
         return Reading(reading.model, {**reading.stated, **stated})
 
-    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
-        return self.inner._init(params, self._read(model), key)
+    def wrap(
+        self, grads: Updates, state: State, context: WrapperContext
+    ) -> tuple[Outcome, State]:
+        return context.run(grads), state
 
-    def _apply(
-        self, grads: Updates, state: State, params: Params, call: Call
-    ) -> tuple[PyTree, State]:
-        call = dataclasses.replace(call, model=self._read(call.model))
-        return self.inner._apply(grads, state, params, call)
-
-    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
-        return [Child(self.inner, state, params, model=self._read(model))]
+    def _child(self, inner_state: OptState, params: Params, model: PyTree) -> Child:
+        return Child(self.inner, inner_state, params, model=self._read(model))

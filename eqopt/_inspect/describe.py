@@ -13,11 +13,11 @@ from .._model.layers import Reading
 from .._numerics.arrays import is_narrow
 from .._numerics.trees import dotted, leaves, trainable
 from .._optax.bridge import OptaxLike, as_optimizer
+from .._protocol.descent import raw_leaves
 from .._protocol.exact import AbstractRounding
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.optimizer import AbstractOptimizer, Report
 from .._protocol.slots import slots
-from .._protocol.walk import Visit, is_frozen, raw_leaves, stages_by_leaf
+from .._protocol.walk import Child, Visit, is_frozen, stages_by_leaf
 from .._typing import KeyPath, PyTree, checked
 from .description import NOT_TRAINABLE, PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
 
@@ -33,23 +33,24 @@ def _bytes_by_leaf(top: Child) -> dict[KeyPath | None, int]:
     return found
 
 
-def _remarks(visit: Visit) -> dict[KeyPath, str]:
-    stage = visit.optimizer
-    return {} if stage is None else stage._remarks(visit.params, visit.model)
+def _report(visit: Visit) -> Report:
+    if (stage := visit.optimizer) is None:
+        return Report("frozen")
+    return stage._report(visit.state, visit.params, visit.model)
 
 
-def _frozen_share(path: KeyPath, journey: list[Visit]) -> float:
-    picks = (visit.hidden.get(path, False) for visit in journey if visit.hidden)
-    return float(np.mean(functools.reduce(np.logical_or, picks, is_frozen(journey))))
+def _frozen_share(path: KeyPath, passed: list[Visit]) -> float:
+    picks = (visit.hidden.get(path, False) for visit in passed if visit.hidden)
+    return float(np.mean(functools.reduce(np.logical_or, picks, is_frozen(passed))))
 
 
-def _stages(journey: list[Visit]) -> Iterator[str]:
+def _stages(passed: list[Visit], reports: dict[int, Report]) -> Iterator[str]:
     shown = ()
-    for visit in journey:
+    for visit in passed:
         stage = visit.optimizer
-        if stage is not None and stage._only_routes:
+        if stage is not None and stage._joins in ("route", "sequence"):
             continue
-        name = "frozen" if stage is None else stage._title
+        name = reports[id(visit)].title
         if visit.groups not in (shown, ()):
             name = f"[{'/'.join(visit.groups)}] {name}"
         shown = visit.groups
@@ -60,26 +61,26 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
     top = Child(opt, opt.init(model), trainable(model))
     reading = Reading(model)
     met, sizes = stages_by_leaf(top, reading), _bytes_by_leaf(top)
-    visits = {id(visit): visit for journey in met.values() for visit in journey}
-    remarks = {key: _remarks(visit) for key, visit in visits.items()}
+    visits = {id(visit): visit for own in met.values() for visit in own}
+    reports = {key: _report(visit) for key, visit in visits.items()}
     raw, rows = set(raw_leaves(met)), []
     for path, weight in leaves(top.params).items():
-        journey, warnings = met[path], [RAW_GRADIENT] if path in raw else []
-        is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in journey)
-        if is_narrow(weight) and not is_careful and not is_frozen(journey):
+        passed, warnings = met[path], [RAW_GRADIENT] if path in raw else []
+        is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in passed)
+        if is_narrow(weight) and not is_careful and not is_frozen(passed):
             warnings.append(PLAIN_ROUNDING)
-        if path in reading.untrainable and not is_frozen(journey):
+        if path in reading.untrainable and not is_frozen(passed):
             warnings.append(NOT_TRAINABLE)
         rows.append(
             Row(
                 tuple(dotted((key,)) for key in path),
                 weight.shape,
-                journey[-1].model.places[path].stacked,
+                passed[-1].model.places[path].stacked,
                 weight.dtype.name,
-                tuple(_stages(journey)),
-                tuple(filter(None, (remarks[id(v)].get(path) for v in journey))),
+                tuple(_stages(passed, reports)),
+                tuple(filter(None, (reports[id(v)].remarks.get(path) for v in passed))),
                 sizes[path],
-                _frozen_share(path, journey),
+                _frozen_share(path, passed),
                 tuple(warnings),
             )
         )

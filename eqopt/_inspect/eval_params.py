@@ -5,36 +5,39 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._bases.wrapper import AbstractWrapper, weights_to_evaluate
 from .._model.picks import overlaid
 from .._numerics.arrays import cast_like, widen
 from .._numerics.memory import fetched
 from .._numerics.trees import leaves, trainable
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.checks import check_state
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.optimizer import AbstractOptimizer, abstract_state
+from .._protocol.walk import Child
 from .._typing import KeyPath, PyTree, checked, promoting
 from ..tree import tree_ravel
 
 Model = TypeVar("Model")
 
 
-def _evaluated(part: Child, model: PyTree) -> dict[KeyPath, Array]:
+def _evaluated(child: Child, model: PyTree) -> dict[KeyPath, Array]:
     """The weights to evaluate, by path, but for those that are the model's own."""
-    optimizer, state, params = part[:3]
-    model = model if part.model is None else part.model
+    optimizer, state, params = child[:3]
+    model = model if child.model is None else child.model
     if optimizer is None:
         return {}
-    if part.hidden:
-        seen = overlaid(part.hidden, None, params)
-        found = _evaluated(part._replace(params=seen, hidden=None), model)
+    if child.hidden:
+        seen = overlaid(child.hidden, None, params)
+        found = _evaluated(child._replace(params=seen, hidden=None), model)
         tree = jax.tree.map_with_path(lambda path, _: found.get(path), params)
-        return leaves(overlaid(part.hidden, params, tree))
-    if part.is_flat:
+        return leaves(overlaid(child.hidden, params, tree))
+    if child.is_flat:
         vector, unravel = tree_ravel(jax.tree.map(widen, params))
         found = _evaluated(Child(optimizer, state, vector), vector)
         return leaves(unravel(cast_like(found[()], vector))) if found else {}
-    own = optimizer._evaluated(state, params, model)
+    own = None
+    if isinstance(optimizer, AbstractWrapper):
+        own = weights_to_evaluate(optimizer, state, params, model)
     if own is not None and not optimizer.takes_detours:
         return leaves(own)
     # Having undone a detour, an average further in has the last word.
@@ -43,14 +46,14 @@ def _evaluated(part: Child, model: PyTree) -> dict[KeyPath, Array]:
         lambda p, w: cast_like(found[p], w) if p in found else w, params
     )
     for inner in optimizer._children(state, params, model):
-        found |= _evaluated(inner, model)
+        found |= {} if inner.is_helper else _evaluated(inner, model)
     return found
 
 
 @eqx.filter_jit
 @promoting
 def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
-    check_state(state, eqx.filter_eval_shape(optimizer.init, model))
+    check_state(state, abstract_state(optimizer, model))
     params = trainable(model)
     found = _evaluated(Child(optimizer, fetched(state), params), model)
     return jax.tree.map_with_path(

@@ -8,15 +8,14 @@ from jaxtyping import Array
 
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.checks import check_kind
-from .._protocol.node import AbstractNode, Child
 from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.walk import walk
+from .._protocol.walk import Child, walk
 from .._typing import OptState, PyTree, checked, promoting
 
 _POOLED = {"skipped": jnp.sum, "skipped_in_a_row": jnp.max, "num_not_finite": jnp.sum}
 
 
-def _is_unused(stage: AbstractNode[Any], state: OptState) -> bool:
+def _is_unused(stage: AbstractOptimizer[Any], state: OptState) -> bool:
     """Whether it would remember something for a leaf, but has none."""
     empty, one = (
         len(jax.tree.leaves(eqx.filter_eval_shape(stage._init, w, None, None)))
@@ -33,7 +32,7 @@ def _metrics(optimizer: AbstractOptimizer[Any], state: OptState) -> dict[str, Ar
     for stage, own, _, groups, *_ in walk(Child(optimizer, state, None), None):
         if stage is None or (groups and stage.descends and _is_unused(stage, own)):
             continue
-        for name, value in stage._readings(own).items():
+        for name, value in stage._report(own, None, None).metrics.items():
             # A copy, so that it outlives a state that the next step donates.
             value = jnp.array(value, copy=True)
             if name == "steps":

@@ -1,4 +1,4 @@
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -8,13 +8,19 @@ from .._numerics.arrays import cast_like, widen
 from .._numerics.random import draw, key_data, standard_normal
 from .._numerics.trees import each, leaves, only, trainable
 from .._optax.bridge import OptimizerLike, as_optimizer
-from .._protocol.node import Child
 from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.walk import kept_frozen, walk
+from .._protocol.walk import Child, kept_frozen, walk
 from .._typing import PyTree, checked, promoting
 from .eval_params import eval_params
 
 Model = TypeVar("Model")
+
+
+@runtime_checkable
+class HasPosterior(Protocol):
+    """A stage such as IVON, which keeps a standard deviation for each weight."""
+
+    def deviations(self, state: Any) -> PyTree: ...
 
 
 @eqx.filter_jit
@@ -25,7 +31,8 @@ def _drawn(
     means, sigmas = eval_params(opt, state, model), {}
     visits = walk(Child(opt, state, trainable(model)), model)
     for stage, own, *_ in visits:
-        sigmas |= {} if stage is None else leaves(stage.deviations(own))
+        if isinstance(stage, HasPosterior):
+            sigmas |= leaves(stage.deviations(own))
     if not sigmas:
         raise ValueError(
             "`opt` keeps no posterior to draw from. Train with one that does, such as "

@@ -22,17 +22,18 @@ from .._numerics.arrays import cast_like, place_with, widen, working_dtype
 from .._numerics.trees import each, is_none, leaves, nodes, only
 from .._protocol.call import Call
 from .._protocol.exact import AbstractRounding
-from .._protocol.node import Child, within
-from .._protocol.optimizer import AbstractOptimizer, AbstractStage
+from .._protocol.optimizer import AbstractOptimizer, Report
 from .._protocol.slots import slots, states_in
 from .._protocol.state import AbstractState
+from .._protocol.traits import within
+from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
 
 # Extra arguments that the loops pass unasked, for which a stage may have no room.
-_OFFERED = {"aux", "flush", "microbatches", "residual_fn", "weight"}
+_OFFERED = {"aux", "flush", "has_batch", "microbatches", "residual_fn", "weight"}
 
 
 def placeholder() -> PyTree:
@@ -102,18 +103,18 @@ class _Guest:
         return self.opt.update(updates, state, self._stored(params), **extra_args)
 
 
-class FromOptax(AbstractStage[Any]):
+class FromOptax(AbstractOptimizer[Any]):
     """An Optax transformation, with its own state. See `from_optax`."""
 
     tx: optax.GradientTransformation = eqx.field(static=True)
 
+    reads_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True  # as in Optax, that is the user's word
     descends: ClassVar[bool | None] = None
     takes_stacked: ClassVar[bool | None] = None  # as DP-SGD does
 
-    @property
-    def _title(self) -> str:
-        return "Optax"
+    def _report(self, state: Any, params: Params, model: PyTree) -> Report:
+        return Report("Optax")
 
     def __pdoc__(self, **options: Any) -> TextDoc:
         return TextDoc("from_optax(<a transformation>)")

@@ -57,6 +57,7 @@ class SGLD(AbstractRule[SGLDState]):
     mask: Mask = mask_field()
     seed: Seed = 0
 
+    samples: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 

@@ -17,9 +17,9 @@ from .._numerics.arrays import working_dtype
 from .._numerics.memory import fetched, is_on_host, offloaded
 from .._numerics.trees import dotted, leaves
 from .._optax.bridge import as_optimizer
+from .._optax.states import must_stay_exact
 from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer, AbstractStage
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.slots import Slot, slots, states_in
 from .._protocol.state import (
     AbstractState,
@@ -29,20 +29,11 @@ from .._protocol.state import (
     increment,
     zero_count,
 )
+from .._protocol.traits import is_stage
+from .._protocol.walk import Child
 from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
 from .rounding import fold, salt_words
-
-# Optax's states that are not safe to compress, which cannot say so themselves. Two come
-# to hold the weights, and the others are as their twins here.
-_EXACT = {
-    "MadgradState",
-    "SAMState",
-    "ScaleByAdaDeltaState",
-    "ScaleByLBFGSState",
-    "ScaleByRStdDevState",
-    "ScaleByRStdDevWithCountState",
-}
 
 
 class CompressedState(AbstractState):
@@ -129,10 +120,10 @@ class CompressState(AbstractAround[CompressedState]):
         numbers = itertools.count()
 
         def stops(x: Any) -> bool:
-            return isinstance(x, AbstractStage | CompressState)
+            return is_stage(x) or isinstance(x, CompressState)
 
         def wrap(x: Any) -> Any:
-            if not isinstance(x, AbstractStage):
+            if not is_stage(x):
                 return x
             own = None if salt is None else fold(salt, next(numbers))
             return _Coded(x, self._compress, own)
@@ -173,9 +164,7 @@ class _Coded(AbstractAround[Any]):
     def _init(self, params: Params, model: PyTree, key: Array | None) -> OptState:
         state, weights = self.inner._init(params, model, key), leaves(params)
         owners = states_in(state)
-        if any(
-            isinstance(x, tuple) and type(x).__name__ in _EXACT for x in owners.values()
-        ):
+        if any(map(must_stay_exact, owners.values())):
             return state
 
         def shrink(slot: Slot, is_copy: bool) -> Stored:

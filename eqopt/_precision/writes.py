@@ -15,9 +15,9 @@ from .._numerics.trees import leaves, only, quoted
 from .._optax.bridge import as_optimizer
 from .._protocol.call import Call
 from .._protocol.exact import AbstractRounding
-from .._protocol.node import Child
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.state import AbstractState
+from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
 from .rounding import round_nearest
 

@@ -1,7 +1,12 @@
-"""What every stage of one `update` or `step` is told, and how it answers."""
+"""What every stage of one `update` or `step` is told, and how it answers.
+
+A stage computes a `Step` or an update for each leaf, and hands it to `finish` or
+`emit`, which turn it into the form that the stage further out wants.
+"""
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +15,15 @@ from jaxtyping import Array
 
 from .._numerics.arrays import cast_like, widen, working_dtype
 from .._numerics.trees import each
-from .._typing import KeyPath, Params, PyTree
+from .._typing import KeyPath, OptState, Params, PyTree, Updates
+from .checks import check_types
 from .gate import Gate
+from .gradients import check_reduced
+from .keys import stage_numbers
 from .objective import Objective
+from .order import check_order, nest_of
 from .step import Step, is_step, scale_rate, written
+from .traits import Traits, is_ours
 
 
 class Want(enum.Enum):
@@ -38,6 +48,8 @@ class Call:
         gate: What makes the step's branches.
         rates: Factors on some leaves' learning rates, for the stage that applies them.
         decays: Factors on their weight decay, likewise.
+        outermost: The optimizer whose `update` or `step` was called.
+        numbers: See `stage_numbers`.
     """
 
     want: Want
@@ -48,6 +60,25 @@ class Call:
     gate: Gate = dataclasses.field(default_factory=Gate)
     rates: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
     decays: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
+    outermost: Any = None
+    numbers: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+    def run(
+        self, grads: Updates, state: OptState, params: Params
+    ) -> tuple[PyTree, OptState]:
+        """Apply the outermost optimizer, and check what goes in and what comes out."""
+        check_types((grads, params), state)
+        call = dataclasses.replace(self, numbers=stage_numbers(state))
+        new = self.outermost._apply(grads, state, params, call)
+        check_types(*new)
+        check_reduced(self.outermost, grads, params, new, (params, state))
+        return new
+
+    def infer(self, stage: Traits, trait: str) -> None:
+        """Check the order again, now that a hook of `stage` has shown `trait`."""
+        if self.outermost is not None and not is_ours(stage):
+            nest = nest_of(self.outermost, lambda x: [trait] * (type(x) is type(stage)))
+            check_order(*nest.flat())
 
     def wanting(self, want: Want) -> "Call":
         return dataclasses.replace(self, want=want)
@@ -55,9 +86,10 @@ class Call:
     def about(self, objective: Objective) -> "Call":
         return dataclasses.replace(self, objective=objective)
 
-    def objective_for(self, stage: object, params: Params) -> Objective:
+    def objective_for(self, stage: Traits, params: Params) -> Objective:
         """The objective of a stage that sees only `params`."""
-        return self.objective._seen_by(type(stage).__name__, params, self.extra)
+        infer = functools.partial(self.infer, stage)
+        return self.objective._seen_by(type(stage).__name__, params, self.extra, infer)
 
     def need_params(self, stage: object) -> None:
         if not self.has_params:

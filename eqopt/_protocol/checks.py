@@ -12,7 +12,7 @@ from jax.tree_util import GetAttrKey
 from jaxtyping import PRNGKeyArray, TypeCheckError
 
 from .._numerics.trees import ancestor, leaves, nodes, quoted, trainable, without
-from .._typing import KeyPath, OptState, PyTree, Updates
+from .._typing import KeyPath, OptState, PyTree, Updates, checked
 from .slots import slots
 from .state import AbstractCountedState, AbstractEncoded, AbstractState
 
@@ -28,6 +28,21 @@ def check_model(params: PyTree) -> None:
             "`params` holds shapes, not arrays. For an abstract state, call "
             "`eqx.filter_eval_shape(opt.init, params)`."
         )
+
+
+@checked
+def _check_types(updates: Updates, state: OptState) -> None:
+    pass
+
+
+def check_types(updates: PyTree, state: PyTree) -> None:
+    """Check one leaf of each type and dtype. All would double a trace's time."""
+
+    def kinds(tree: PyTree) -> list[Any]:
+        found = jax.tree.leaves(tree)
+        return [*{(type(x), eqx.is_array(x) and x.dtype): x for x in found}.values()]
+
+    _check_types(kinds(updates), kinds(state))
 
 
 def check_key(key: Any) -> None:
@@ -52,7 +67,9 @@ def _is_like(grads: PyTree, tree: PyTree) -> bool:
     return all(np.shape(x) == np.shape(given[path]) for path, x in arrays.items())
 
 
-def check_order(grads: PyTree, params: PyTree, state: PyTree, is_step: bool) -> None:
+def check_arguments(
+    grads: PyTree, params: PyTree, state: PyTree, is_step: bool
+) -> None:
     """Catch arguments in the wrong order, and `(loss, grads)` in place of `grads`."""
     order = f"{_STEP}; {_UPDATE}." if is_step else f"{_UPDATE}; {_STEP}."
     if _holds_state(grads):

@@ -1,7 +1,12 @@
-"""The weights in full precision, for a wrapper outside a careful write.
+"""The weights in full precision, for a wrapper outside a rounding wrapper.
 
-A careful write knows more of a 16-bit weight than the model holds. So a wrapper
-further out reads the weights through it, and writes its own changes through it too.
+`MasterWeights` and `Kahan` know more of a 16-bit weight than the model holds. In
+`Lookahead(MasterWeights(opt))`, Lookahead must read the float32 master weights, or it
+would lose every step too small to show in the model. And the weights that it sets must
+reach the master copy, or the next step would take them for an edit and round them.
+
+`read_exactly` and `write_exactly` do that for any wrapper: they find the first rounding
+wrapper that each leaf meets further in, and call its `_read` or `_write`.
 """
 
 import abc
@@ -15,9 +20,8 @@ from .._numerics.arrays import cast_like, is_narrow, widen
 from .._numerics.memory import fetched, returned
 from .._numerics.trees import each, leaves, only, swapped
 from .._typing import OptState, Params, PyTree
-from .node import Child
 from .optimizer import AbstractAround
-from .walk import walk
+from .walk import Child, walk
 
 State = TypeVar("State")
 
@@ -40,12 +44,12 @@ class AbstractRounding(AbstractAround[State]):
 
 
 def _rounders(
-    part: Child, model: PyTree, tree: Params
+    child: Child, model: PyTree, tree: Params
 ) -> Iterator[tuple[AbstractRounding[Any], Any, set[Any]]]:
-    """Each careful write, its state, and the leaves of `tree` that it sees first."""
-    left = {path for path, w in leaves(part.params).items() if is_narrow(w)}
+    """Each rounding wrapper, its state, and the leaves of `tree` that it sees first."""
+    left = {path for path, w in leaves(child.params).items() if is_narrow(w)}
     left &= leaves(tree).keys()
-    for visit in walk(part, model) if left else ():
+    for visit in walk(child, model) if left else ():
         if isinstance(visit.optimizer, AbstractRounding):
             paths = left & leaves(visit.params).keys()
             left -= paths
@@ -53,23 +57,23 @@ def _rounders(
                 yield visit.optimizer, visit.state, paths
 
 
-def read_exactly(weights: Params, part: Child, model: PyTree) -> Params:
+def read_exactly(weights: Params, child: Child, model: PyTree) -> Params:
     """What the stored `weights`, which may have holes, stand for."""
     found = (
         rounder._read(only(weights, paths), fetched(state))
-        for rounder, state, paths in _rounders(part, model, weights)
+        for rounder, state, paths in _rounders(child, model, weights)
     )
     return eqx.combine(*found, jax.tree.map(widen, weights))
 
 
 def write_exactly(
-    values: Params, part: Child, model: PyTree
+    values: Params, child: Child, model: PyTree
 ) -> tuple[Params, OptState]:
-    """The weights to store for `values`, and the state of `part` to go with them."""
-    stored, whole = each(cast_like, values, part.params), part.state
-    for rounder, state, paths in _rounders(part, model, values):
+    """The weights to store for `values`, and the state of `child` to go with them."""
+    stored, whole = each(cast_like, values, child.params), child.state
+    for rounder, state, paths in _rounders(child, model, values):
         wide = jax.tree.map(widen, only(values, paths))
-        weights, new = rounder._write(wide, part.params, fetched(state))
-        stored = eqx.combine(each(cast_like, weights, part.params), stored)
+        weights, new = rounder._write(wide, child.params, fetched(state))
+        stored = eqx.combine(each(cast_like, weights, child.params), stored)
         whole = swapped(whole, state, returned(new, state))
     return stored, whole

@@ -3,6 +3,23 @@
 On a CPU a branch is free, and saves the passes over memory that it skips. On an
 accelerator it stops fusion and makes the host wait, while a select is free. So there a
 guard, whose condition nearly always holds, does its work always and selects the result.
+`Gate.cond` traces both forms, and `lax.platform_dependent` keeps one when the program
+is lowered.
+
+The hard case is a branch inside a guard, as in `ApplyIfFinite(MultiSteps(adam, 8))`.
+The plain way to write it on an accelerator is
+
+    new = cond(is_eighth_call, adam_step, keep)
+    return select(is_finite, new, old)
+
+and that select reads and writes all of Adam's state, on seven calls in eight for
+nothing. So the gate remembers the condition of the guard that is being traced, and
+gives the branch `is_eighth_call & is_finite`. The results of that branch then equal
+the old values whenever the guard is shut, and the guard need not select among them.
+
+To know which results those are, the gate records, by the `id` of each result's tracer,
+the old value that it falls back to. That record is a weak reference, since the tracer
+belongs to a trace that has ended, and JAX's leak checker would report a strong one.
 """
 
 import contextlib
@@ -47,12 +64,7 @@ def _cond_on_host(
 
 
 class Gate:
-    """Makes the branches of one step, and knows which guard is being traced.
-
-    A guard that selected among the results of a branch inside it would pass over them
-    all, even when that branch is skipped. So the branch takes the guard's condition
-    into its own, and the guard leaves alone what is thereby held back already.
-    """
+    """Makes the branches of one step, and knows which guard is being traced."""
 
     def __init__(self) -> None:
         self._is_open: Array | None = None

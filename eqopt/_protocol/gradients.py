@@ -5,9 +5,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._numerics.trees import ancestor, is_none, leaves, nodes, quoted
 from .._typing import KeyPath, Params, PyTree, Updates
+from .order import OrderError
+from .traits import within
 
 
 def _mismatch(problem: str) -> ValueError:
@@ -70,21 +73,32 @@ def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree
     return jax.tree.map_with_path(find, params)
 
 
-def check_single(grads: Updates, params: Params, advice: str | None) -> None:
-    """Refuse gradients with a leading axis, with `advice` if there is any."""
-    try:
-        aligned(grads, params)
-    except ValueError as error:
-        raise (error if advice is None else ValueError(advice)) from None
-
-
 def check_reduced(
-    grads: Updates, params: Params, new: PyTree, old: PyTree, advice: str | None
+    optimizer: Any, grads: Updates, params: Params, new: PyTree, old: PyTree
 ) -> None:
-    """Refuse per-example gradients whose axis is left in the results or the state."""
+    """Refuse a leading axis of the gradients that is left in the results or state."""
     shapes = {path: jnp.shape(x) for path, x in leaves(old).items()}
-    if any(shapes.get(p, jnp.shape(x)) != jnp.shape(x) for p, x in leaves(new).items()):
-        check_single(grads, params, advice)
+    if all(shapes.get(p, jnp.shape(x)) == jnp.shape(x) for p, x in leaves(new).items()):
+        return
+    for name in (type(x).__name__ for x in within(optimizer) if x.takes_stacked):
+        raise OrderError(
+            f"A stage meets the gradients of several losses before {name} has combined "
+            f"them. Put {name} outside all others: `Chain({name}(), ...)`."
+        )
+    aligned(grads, params)
+
+
+def integer_zeros(grads: PyTree, params: PyTree) -> PyTree:
+    """Zeros for the integer arrays with a gradient, as `optax.apply_updates` needs."""
+    given = leaves(grads)
+
+    def zeros(path: KeyPath, x: Any) -> Array | None:
+        is_integer = eqx.is_array(x) and any(
+            jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.bool_)
+        )
+        return jnp.zeros_like(x) if is_integer and path in given else None
+
+    return jax.tree.map_with_path(zeros, params)
 
 
 def check_results(weights: Params, params: Params) -> None:

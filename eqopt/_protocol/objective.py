@@ -2,6 +2,12 @@
 
 All that a stage learns about the loss is about the same data as its gradients. So a
 wrapper that changes the gradients translates the objective, or else it is withdrawn.
+
+Take `Chain(ClipByGlobalNorm(1.0), SAM(opt, opaque_mode=True))`. SAM is given a clipped
+gradient, and then asks `objective.gradient` for a second one at other weights. The
+Chain has handed it `objective.then(clip)`, so the second one is clipped too. `Maximize`
+hands down `negated()`, and `MultiSteps` `pooled(...)`. After a change that has no
+translation, each part of the objective raises an error that names the wrapper.
 """
 
 import dataclasses
@@ -84,6 +90,7 @@ class Objective:
     _stage: str = ""
     _params: Params = None
     _extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _infer: Callable[[str], Any] = _same  # `Call.infer`, for the stage that sees it
 
     def has(self, name: str) -> bool:
         """Whether the extra argument `name`, such as `"value"`, has come this far."""
@@ -110,10 +117,13 @@ class Objective:
 
         As in Optax, the function `name` gets the extra arguments that it names.
         """
+        self._infer("evaluates_loss")
         return scalar(self._called(name, weights), self._params)
 
     def residuals(self, weights: Params) -> PyTree:
         """The arrays at `weights` of which the loss is half the sum of squares."""
+        self._infer("evaluates_loss")
+        self._infer("reads_residuals")
         if not self.has("residual_fn") and self._withdrawal is None:
             raise TypeError(
                 f"{self._stage} needs the loss's residuals: train on "
@@ -129,6 +139,7 @@ class Objective:
             weights: With holes for the leaves whose gradient is not needed.
             index: Which of this step's gradients it is, for the caller's `grad_fn`.
         """
+        self._infer("evaluates_loss")
         for notify in self._watchers:
             notify()
         if self._gradient is not None:
@@ -144,7 +155,7 @@ class Objective:
         """The objective for a wrapper that gives `inner` the result of `transform`."""
 
         def gradient(weights: Params, index: int) -> Updates:
-            return transform(self.gradient(eqx.combine(weights, self._params), index))
+            return transform(self._for_inner(eqx.combine(weights, self._params), index))
 
         return dataclasses.replace(self._without_residuals(), _gradient=gradient)
 
@@ -167,10 +178,15 @@ class Objective:
             value: The loss, pooled likewise, or `None` if it is not known.
             grad: Its gradient.
         """
+        self._infer("pools_batches")
         rest = self._withdrawn("pools the gradients of several batches")
         given = {"value": value, "grad": grad if self.has("grad") else None}
         given = {name: x for name, x in given.items() if x is not None}
         return dataclasses.replace(rest, _given={**rest._given, **given})
+
+    def _for_inner(self, weights: Params, index: int = 0) -> Updates:
+        """`gradient`, when it is a stage further in that evaluates the loss."""
+        return dataclasses.replace(self, _infer=_same).gradient(weights, index)
 
     def _part(self, name: str) -> Any:
         if self.has(name):
@@ -208,9 +224,15 @@ class Objective:
         return dataclasses.replace(self, _given={**self._given, "residual_fn": refuse})
 
     def _seen_by(
-        self, stage: str, params: Params, extra: Mapping[str, Any]
+        self,
+        stage: str,
+        params: Params,
+        extra: Mapping[str, Any],
+        infer: Callable[[str], None],
     ) -> "Objective":
-        return dataclasses.replace(self, _stage=stage, _params=params, _extra=extra)
+        return dataclasses.replace(
+            self, _stage=stage, _params=params, _extra=extra, _infer=infer
+        )
 
     def _as_extra(self) -> dict[str, Any]:
         """As Optax's extra arguments."""
@@ -239,7 +261,7 @@ class Objective:
             given[name] = _between(outward, given[name], _same)
         if self.has("grad"):
             given["grad"] = inward(self.grad)
-        gradient = _between(outward, self.gradient, inward)
+        gradient = _between(outward, self._for_inner, inward)
         return dataclasses.replace(self, _given=given, _gradient=gradient)
 
     def _watched(self, watcher: Callable[[], None]) -> "Objective":
@@ -277,6 +299,11 @@ def split_extra(
     def whole(part: Params) -> PyTree:
         return eqx.combine(each(cast_like, part, model), model)
 
+    if not isinstance(extra.get("flush", False), bool):
+        raise TypeError(
+            "`flush` must be Python's True or False, since it decides what is compiled."
+            " To flush on a traced condition, call `eqopt.flush` in a `lax.cond`."
+        )
     given = {name: extra[name] for name in _NAMES if extra.get(name) is not None}
     rest = {name: x for name, x in extra.items() if name not in given}
     for name in () if model is None else given.keys() & {"grad_fn", *_OF_WEIGHTS}:

@@ -1,32 +1,62 @@
-"""The three public methods, which check a call and then run `_init` or `_apply`."""
+"""The root class: three public methods, and the four private ones under them.
 
-from typing import Any, ClassVar, TypeVar
+`init`, `update` and `step` check a call once, at the top, and then run `_init` or
+`_apply`. An optimizer that holds others calls their `_init` and `_apply` directly.
+The tools, such as `describe`, use `_children` and `_report`, and know no class.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .._fields.checked import AbstractChecked
 from .._numerics.arrays import cast_like, make_donatable, put_back
 from .._numerics.trees import each, leaves, trainable
-from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked, promoting
+from .._typing import KeyPath, Params, PyTree, Updates, promoting
 from . import checks
 from .call import Call, Want
-from .gradients import aligned, check_reduced, check_results, check_single
-from .node import AbstractNode, Child, within
+from .descent import check_descent
+from .gradients import aligned, check_results, integer_zeros
+from .inference import check_recipe
+from .keys import independent_keys
 from .objective import split_extra
-from .walk import check_descent
+from .order import check_order, nest_of
+from .streams import MultiStream, weights_after
+from .traits import Traits, within
+from .walk import Child
 
 State = TypeVar("State")
 Model = TypeVar("Model")
 
 
-class AbstractOptimizer(AbstractNode[State]):
+class Report(NamedTuple):
+    """What one optimizer, without those inside it, tells `describe` and `metrics`.
+
+    Attributes:
+        title: Its name in a list of stages.
+        metrics: Its values for a logger.
+        remarks: What it does differently to some of its leaves.
+    """
+
+    title: str
+    metrics: Mapping[str, ArrayLike] = {}
+    remarks: Mapping[KeyPath, str] = {}
+
+
+class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
     """The base of every optimizer, transform, wrapper and combinator.
 
     To write one, subclass one of the five bases in `eqopt.extend`.
     """
+
+    def __check_init__(self) -> None:
+        check_order(nest_of(self))
 
     @promoting
     def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
@@ -38,9 +68,10 @@ class AbstractOptimizer(AbstractNode[State]):
         """
         checks.check_model(params)
         checks.check_key(key)
-        weights = trainable(params)
-        self._check_streams(weights)
-        return make_donatable(self._init(weights, _whole(self, params), key), params)
+        state = _first_state(self, params, key)
+        check_recipe(self, state, params)
+        state = independent_keys(self, state, params, has_key=key is not None)
+        return make_donatable(state, params)
 
     def update(
         self, grads: Updates, state: State, params: PyTree = None, **extra: Any
@@ -73,43 +104,50 @@ class AbstractOptimizer(AbstractNode[State]):
         merged = (w if new is None else put_back(new, w) for new, w in pairs)
         return structure.unflatten(merged), state
 
+    @abc.abstractmethod
+    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+        """The state for `params`, which is the part of `model` that it trains."""
 
-class AbstractSingleStream(AbstractOptimizer[State]):
-    """An optimizer that takes one tree of gradients and gives one of updates."""
+    @abc.abstractmethod
+    def _apply(
+        self, grads: Updates, state: State, params: Params, call: Call
+    ) -> tuple[PyTree, State]:
+        """The result in the form of `call.want`, with `None` for leaves that stay."""
 
-    n_in: ClassVar[int] = 1
-    n_out: ClassVar[int] = 1
+    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
+        """The optimizers directly inside, each with its state and its weights."""
+        return ()
 
-    def _carry(self, params: Params) -> Params:
-        return params
-
-    def _check_streams(self, params: Params) -> None:
-        pass
-
-
-class AbstractStage(AbstractSingleStream[State]):
-    """An optimizer that works on the gradients itself, with a state of its own."""
+    def _report(self, state: State, params: Params, model: PyTree) -> Report:
+        """What the tools show of it. `metrics` passes `None` for weights and model."""
+        return Report(type(self).__name__)
 
 
-class AbstractAround(AbstractSingleStream[State]):
+class AbstractAround(AbstractOptimizer[State]):
     """An optimizer around an `inner` one."""
 
     inner: eqx.AbstractVar[AbstractOptimizer[Any]]
 
-    def __check_init__(self) -> None:
-        check_single_stream(self, self.inner)
-
-
-def check_single_stream(outer: object, inner: AbstractNode[Any]) -> None:
-    if (inner.n_in, inner.n_out) != (1, 1):
-        raise ValueError(
-            f"{type(outer).__name__} needs an optimizer with one stream in and one out,"
-            f" but {type(inner).__name__} has {inner.n_in} and {inner.n_out}."
-        )
+    _wraps: ClassVar[bool] = True
 
 
 def _whole(optimizer: AbstractOptimizer[Any], params: PyTree) -> PyTree:
     return params if optimizer.n_in == 1 else params[0]
+
+
+def _first_state(
+    optimizer: AbstractOptimizer[State], params: PyTree, key: Array | None
+) -> State:
+    weights = trainable(params)
+    if isinstance(optimizer, MultiStream):
+        optimizer._check_outermost(weights)
+    return optimizer._init(weights, _whole(optimizer, params), key)
+
+
+@promoting
+def abstract_state(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
+    """The shapes of `init`'s result, to check a state against."""
+    return eqx.filter_eval_shape(_first_state, optimizer, params, None)
 
 
 def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
@@ -122,51 +160,8 @@ def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:
 def _aligned(
     optimizer: AbstractOptimizer[Any], grads: PyTree, params: PyTree
 ) -> PyTree:
-    stages = within(optimizer)
-    grads = aligned(grads, params, any(x.takes_stacked is not False for x in stages))
-    for outer in (x for x in stages if x.takes_detours or x.evaluates_loss):
-        if any(x.takes_stacked for x in within(outer)):
-            check_single(grads, params, _outside(optimizer))
-    return grads
-
-
-def _outside(optimizer: AbstractOptimizer[Any]) -> str | None:
-    """What to do if a stage meets the gradients before they are combined."""
-    for name in (type(x).__name__ for x in within(optimizer) if x.takes_stacked):
-        return (
-            f"A stage meets the gradients of several losses before {name} has combined "
-            f"them. Put {name} outside all others: `Chain({name}(), ...)`."
-        )
-    return None
-
-
-def _kinds(*trees: PyTree) -> list[Any]:
-    """One leaf of each type and dtype. Checking all would double a trace's time."""
-    found = jax.tree.leaves(trees)
-    return [*{(type(x), eqx.is_array(x) and x.dtype): x for x in found}.values()]
-
-
-@checked  # after the checks that name the leaf, and on the arrays that they pick out
-def _check_types(updates: Updates, state: OptState) -> None:
-    pass
-
-
-def _run(
-    optimizer: AbstractOptimizer[Any],
-    grads: Updates,
-    state: OptState,
-    params: Params,
-    call: Call,
-) -> tuple[Updates, OptState]:
-    _check_types(_kinds(grads, params), _kinds(state))
-    new = optimizer._apply(grads, state, params, call)
-    _check_types(*map(_kinds, new))
-    check_reduced(grads, params, new, (params, state), _outside(optimizer))
-    return new
-
-
-def _fresh(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
-    return eqx.filter_eval_shape(optimizer.init, params)
+    may_stack = any(x.takes_stacked is not False for x in within(optimizer))
+    return aligned(grads, params, may_stack)
 
 
 @eqx.filter_jit
@@ -178,6 +173,7 @@ def _step(
     state: PyTree,
     extra: dict[str, Any],
 ) -> tuple[list[Array | None], PyTree]:
+    """A list of the new weights, with `None` for those that stay, and the state."""
     if (optimizer.n_in, optimizer.n_out) != (1, 1):
         raise ValueError(
             f"`step` needs one stream in and one out, but {type(optimizer).__name__} "
@@ -186,13 +182,15 @@ def _step(
         )
     if params is None and jax.tree.leaves(grads):
         raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")
-    checks.check_order(grads, params, state, is_step=True)
+    checks.check_arguments(grads, params, state, is_step=True)
     grads = _aligned(optimizer, grads, params)
-    checks.check_state(state, _fresh(optimizer, params))
+    checks.check_state(state, abstract_state(optimizer, params))
     weights = trainable(params)
     check_descent(Child(optimizer, state, weights), params)
-    call = Call(Want.WEIGHTS, params, True, *split_extra(extra, params))
-    results, state = _run(optimizer, grads, state, weights, call)
+    call = Call(
+        Want.WEIGHTS, params, True, *split_extra(extra, params), outermost=optimizer
+    )
+    results, state = call.run(grads, state, weights)
     check_results(results, weights)
     new = leaves(results)
     return [new.get(path) for path in leaves(params)], state
@@ -207,37 +205,25 @@ def _update(
     params: PyTree,
     extra: dict[str, Any],
 ) -> tuple[PyTree, PyTree]:
-    checks.check_order(given, params, state, is_step=False)
+    checks.check_arguments(given, params, state, is_step=False)
     has_params = params is not None
     if has_params:
         grads = _aligned(optimizer, given, params)
-        checks.check_state(state, _fresh(optimizer, params))
+        checks.check_state(state, abstract_state(optimizer, params))
     else:
         grads = trainable(given)
         params = jax.tree.map(jnp.zeros_like, grads)
-        grads = checks.with_state(grads, state, _fresh(optimizer, params))
-    weights = trainable(params)
-    model = _whole(optimizer, params)
-    call = Call(Want.UPDATES, model, has_params, *split_extra(extra, model))
-    updates, state = _run(optimizer, grads, state, weights, call)
+        grads = checks.with_state(grads, state, abstract_state(optimizer, params))
+    weights, model = trainable(params), _whole(optimizer, params)
+    call = Call(
+        Want.UPDATES, model, has_params, *split_extra(extra, model), outermost=optimizer
+    )
+    updates, state = call.run(grads, state, weights)
 
     def fill(weight: Array, update: Array | None) -> Array:
         return jnp.zeros_like(weight) if update is None else cast_like(update, weight)
 
-    updates = each(fill, optimizer._carry(weights), updates)
+    updates = each(fill, weights_after(optimizer, weights), updates)
     if jax.tree.structure(updates) == jax.tree.structure(weights):
-        updates = eqx.combine(updates, _integer_zeros(given, params))
+        updates = eqx.combine(updates, integer_zeros(given, params))
     return updates, state
-
-
-def _integer_zeros(grads: PyTree, params: PyTree) -> PyTree:
-    """Zeros for the integer arrays with a gradient, as `optax.apply_updates` needs."""
-    given = leaves(grads)
-
-    def zeros(path: KeyPath, x: Any) -> Array | None:
-        is_integer = eqx.is_array(x) and any(
-            jnp.issubdtype(x.dtype, kind) for kind in (np.integer, np.bool_)
-        )
-        return jnp.zeros_like(x) if is_integer and path in given else None
-
-    return jax.tree.map_with_path(zeros, params)

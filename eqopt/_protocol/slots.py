@@ -1,6 +1,16 @@
 """The one way to find out what each array of a state is, and which weight it is for.
 
-eqopt's states declare that. In Optax's, a weight's path inside the state tells.
+A slot is one array of a state, such as Adam's `mu` for `layers.0.weight`. `reset`,
+`migrate`, `CompressState` and `Offload` all work on slots, and so on any optimizer.
+
+eqopt's states declare the role of each field in its annotation: see `state.py`. In
+Optax's, a weight's path inside the state tells. For a model `{"w": ...}`, the state of
+`Adam` has three slots:
+
+    path    role          leaf
+    count   SHARED        None
+    mu.w    LIKE_WEIGHTS  w
+    nu.w    LIKE_WEIGHTS  w
 """
 
 import dataclasses
@@ -12,6 +22,7 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.trees import ancestor, dotted, leaves, nodes
+from .._optax.states import holds_a_state, is_optax_state
 from .._typing import KeyPath, OptState, Params
 from .state import PLAIN, AbstractState, Declaration, Role, declarations
 
@@ -41,13 +52,23 @@ class Slot(NamedTuple):
 
 def states_in(tree: Any) -> dict[KeyPath, Any]:
     """eqopt's and Optax's states in `tree`, by path, outer ones first."""
+    found: dict[KeyPath, Any] = {}
 
-    def is_state(node: Any) -> bool:
-        # A named tuple may also be a model, which only its name tells apart.
-        is_optax = isinstance(node, tuple) and type(node).__name__.endswith("State")
-        return is_optax or isinstance(node, AbstractState)
+    def may_be_nested(path: KeyPath) -> bool:
+        if (owner := ancestor(path, found)) is None:
+            return True
+        field, state = dotted(path[len(owner) :][:1]), found[owner]
+        if isinstance(state, AbstractState):
+            return declarations(type(state))[field].role in (Role.INNER, Role.SHARED)
+        return holds_a_state(field)
 
-    return {path: node for path, node in nodes(tree).items() if is_state(node)}
+    for path, node in nodes(tree).items():
+        is_tuple = isinstance(node, tuple) and type(node) is not tuple
+        if isinstance(node, AbstractState) or (
+            is_tuple and is_optax_state(node, may_be_nested(path))
+        ):
+            found[path] = node
+    return found
 
 
 def _weight_of(tails: list[KeyPath], weights: Container[KeyPath]) -> KeyPath | None:

@@ -1,51 +1,91 @@
-"""Which leaf meets which stage, found without running any."""
+"""Which leaf meets which stage, found without running any.
+
+`walk` follows `_children` from the top. For `Chain(Clip(1.0), Freeze(Adam(0.1), b))`
+it visits the Chain, the Clip and the Freeze with all weights, then `None` with the
+frozen `b`, and then Adam with the rest.
+"""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model.picks import overlaid
-from .._numerics.trees import leaves, quoted, without
+from .._numerics.trees import leaves, without
 from .._typing import KeyPath, OptState, Params, PyTree
-from .node import AbstractNode, Child
+
+if TYPE_CHECKING:
+    from .optimizer import AbstractOptimizer
+
+
+class Child(NamedTuple):
+    """An optimizer inside another, with its share of the state and the weights.
+
+    Attributes:
+        optimizer: `None` for leaves that are frozen.
+        group: The name of the branch, if the outer optimizer has branches.
+        is_optional: Whether the gradients sometimes go past it as they are.
+        is_flat: Whether it sees those weights joined into one vector.
+        hidden: The parts of those weights that are frozen, and that it sees as zeros.
+        model: The model as it reads it, if that is not as the outer one does.
+        is_helper: Whether it runs on the side, as SAM's ascent does. `walk` gives it
+            all the weights that are not frozen.
+    """
+
+    optimizer: "AbstractOptimizer[Any] | None"
+    state: OptState
+    params: Params
+    group: str | None = None
+    is_optional: bool = False
+    is_flat: bool = False
+    hidden: dict[KeyPath, Any] | None = None
+    model: PyTree = None
+    is_helper: bool = False
 
 
 class Visit(NamedTuple):
-    """A part as seen from the top.
+    """A `Child` as seen from the top.
 
     Attributes:
         groups: The names of the branches that lead to it.
-        is_stage: Whether it does the work itself, having no parts.
+        children: Its own, without the helpers.
         is_optional: Whether the gradients may reach the weights without meeting it.
-        hidden: As in its `Child`.
+        is_helper: Whether it is a helper, or inside one.
     """
 
-    optimizer: AbstractNode[Any] | None
+    optimizer: "AbstractOptimizer[Any] | None"
     state: OptState
     params: Params
     groups: tuple[str, ...]
-    is_stage: bool
+    children: Sequence[Child]
     is_optional: bool
     model: PyTree
     hidden: dict[KeyPath, Any] | None
+    is_helper: bool
 
 
-def walk(part: Child, model: PyTree, outer: Visit | None = None) -> list[Visit]:
-    """Every part in the order of work, outer ones first.
+def walk(child: Child, model: PyTree, outer: Visit | None = None) -> list[Visit]:
+    """Every optimizer in the order of work, outer ones first.
 
     Where only the state matters, the weights and the model may be `None`.
     """
-    optimizer, state, params = part[:3]
-    model = model if part.model is None else part.model
+    optimizer, state, params = child[:3]
+    model = model if child.model is None else child.model
+    found = () if optimizer is None else optimizer._children(state, params, model)
     groups = () if outer is None else outer.groups
-    groups = groups if part.group is None else (*groups, part.group)
-    is_optional = part.is_optional or (outer is not None and outer.is_optional)
-    parts = () if optimizer is None else optimizer._children(state, params, model)
     visit = Visit(
-        optimizer, state, params, groups, not parts, is_optional, model, part.hidden
+        optimizer,
+        state,
+        params,
+        groups if child.group is None else (*groups, child.group),
+        [x for x in found if not x.is_helper],
+        child.is_optional or child.is_helper or bool(outer and outer.is_optional),
+        model,
+        child.hidden,
+        child.is_helper or bool(outer and outer.is_helper),
     )
-    inside = [x for inner in parts for x in walk(inner, model, visit)]
-    for helper in () if optimizer is None else optimizer._helpers(state):
-        helper = helper._replace(params=unfrozen(params, inside), is_optional=True)
+    inside = [x for inner in visit.children for x in walk(inner, model, visit)]
+    for helper in (x for x in found if x.is_helper):
+        helper = helper._replace(params=unfrozen(params, inside))
         inside = walk(helper, model, visit) + inside
     return [visit, *inside]
 
@@ -64,7 +104,7 @@ def kept_frozen(new: Params, old: Params, visits: list[Visit]) -> Params:
 
 
 def stages_by_leaf(top: Child, model: PyTree) -> dict[KeyPath, list[Visit]]:
-    """For each trainable leaf, the parts that it meets."""
+    """For each trainable leaf, the optimizers that it meets."""
     met = defaultdict(list)
     for visit in walk(top, model):
         for path in leaves(visit.params):
@@ -92,51 +132,11 @@ def rate_stages(top: Child, model: PyTree) -> dict[KeyPath, Visit]:
     return unknown | known
 
 
-def is_read(journey: list[Visit]) -> bool:
+def is_read(visits: list[Visit]) -> bool:
     """Whether the leaf's gradient reaches a stage, or the weight, before a freeze."""
-    stages = [visit for visit in journey if visit.is_stage]
+    stages = [visit for visit in visits if not visit.children]
     return not stages or any(visit.optimizer is not None for visit in stages)
 
 
-def is_frozen(journey: list[Visit]) -> bool:
-    return any(visit.optimizer is None for visit in journey)
-
-
-def raw_leaves(met: dict[KeyPath, list[Visit]], always: bool = False) -> list[KeyPath]:
-    """The leaves that move though no stage turns their gradient downhill.
-
-    Unless `always`, that includes those for which a stage only sometimes does.
-    """
-
-    def signs(journey: list[Visit]) -> dict[int, bool | None]:
-        sure = (v for v in journey if always or not v.is_optional)
-        return {id(v): v.optimizer.descends for v in sure if v.optimizer is not None}
-
-    moving = {path: signs(j) for path, j in met.items() if not is_frozen(j)}
-    # A stage of unknown sign does not descend if it serves a leaf that already does.
-    neutral = {
-        stage
-        for stages in moving.values()
-        if True in stages.values()
-        for stage, descends in stages.items()
-        if descends is None
-    }
-    return [
-        path
-        for path, stages in moving.items()
-        if all(sign is False or stage in neutral for stage, sign in stages.items())
-    ]
-
-
-def check_descent(top: Child, model: PyTree) -> None:
-    """Refuse an optimizer that descends only in part. A mere transform passes."""
-    met = stages_by_leaf(top, model)
-    raw = raw_leaves(met)
-    moving = sum(not is_frozen(journey) for journey in met.values())
-    if raw and len(raw_leaves(met, always=True)) < moving:
-        raise ValueError(
-            f"This optimizer descends on some leaves or steps, but would add the raw "
-            f"gradient to {quoted(raw[0])}, moving it uphill. `Masked` and "
-            "`ConditionallyTransform` pass gradients through: to keep weights still use"
-            " `Freeze` or `ConditionallyMask`, and for another optimizer use `Route`."
-        )
+def is_frozen(visits: list[Visit]) -> bool:
+    return any(visit.optimizer is None for visit in visits)

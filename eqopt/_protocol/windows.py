@@ -1,19 +1,34 @@
-"""The stages that hold gradients back, to step with several together."""
+"""Gradient accumulation: the stages that hold gradients back, to step with several."""
+
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._typing import Params, PyTree
-from .node import Child, Window
-from .walk import walk
+from .walk import Child, walk
 
 
-def windows(part: Child, model: PyTree) -> list[tuple[Window, Params]]:
-    """Each window in `part`, outer ones first, with the weights that it is for."""
+class Window(NamedTuple):
+    """Whether a stage holds gradients that it has not stepped with, and their loss."""
+
+    is_open: Bool[Array, ""]
+    value: Float[Array, ""]
+
+
+@runtime_checkable
+class Accumulates(Protocol):
+    """A stage that ends its window when it gets the extra argument `flush=True`."""
+
+    def _window(self, state: Any) -> Window: ...
+
+
+def windows(child: Child, model: PyTree) -> list[tuple[Window, Params]]:
+    """Each window in `child`, outer ones first, with the weights that it is for."""
     return [
-        (window, visit.params)
-        for visit in walk(part, model)
-        if visit.optimizer and (window := visit.optimizer._window(visit.state))
+        (visit.optimizer._window(visit.state), visit.params)
+        for visit in walk(child, model)
+        if isinstance(visit.optimizer, Accumulates)
     ]
 
 

@@ -17,12 +17,11 @@ from .._optax.bridge import OptaxLike, as_optimizer
 from .._precision.codec import is_quantized, load, store
 from .._precision.rounding import fold
 from .._protocol.checks import check_state
-from .._protocol.node import Child
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.slots import Slot, slots
 from .._protocol.starts import with_starts
 from .._protocol.state import AbstractCountedState, Role, start_of
-from .._protocol.walk import walk
+from .._protocol.walk import Child, walk
 from .._typing import KeyPath, PyTree, checked, promoting
 
 State = TypeVar("State")
@@ -99,12 +98,9 @@ def reset(
     layouts: dict[KeyPath, Layout] = {}
     for visit in walk(top, reading):
         layouts |= natural_layouts(visit.params, visit.model)
-        parts = (
-            visit.optimizer._children(*visit[1:3], visit.model)
-            if visit.optimizer
-            else ()
-        )
-        if any(x.is_flat and picks.keys() & leaves(x.params).keys() for x in parts):
+        if any(
+            x.is_flat and picks.keys() & leaves(x.params).keys() for x in visit.children
+        ):
             raise ValueError(
                 "`reset` cannot tell the leaves apart inside a Flatten. Use a `Route` "
                 "with a Flatten for each group, or leave Flatten out."

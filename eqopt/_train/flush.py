@@ -8,11 +8,12 @@ from jax import lax
 from .._numerics.trees import leaves, only, trainable
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.checks import check_state
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.optimizer import AbstractOptimizer, abstract_state
+from .._protocol.walk import Child
 from .._protocol.windows import any_open, windows
 from .._typing import OptState, PyTree, checked
-from .step import join_pair, read_paths, split_pair
+from .carry import Carry
+from .step import read_paths
 
 Model = TypeVar("Model")
 State = TypeVar("State")
@@ -23,7 +24,7 @@ def _flushed(
     opt: AbstractOptimizer[Any], model: PyTree, state: OptState, extra: dict[str, Any]
 ) -> tuple[PyTree, OptState] | None:
     """The weights that can move and the state, unless `opt` keeps no window."""
-    check_state(state, eqx.filter_eval_shape(opt.init, model))
+    check_state(state, abstract_state(opt, model))
     if not (found := windows(Child(opt, state, trainable(model)), model)):
         return None
     read = read_paths(opt, state, model)
@@ -33,10 +34,18 @@ def _flushed(
     given = dict(value=value, grad=zeros, value_fn=lambda _: value) | extra
 
     def end() -> tuple[PyTree, OptState]:
-        new, after = opt.step(zeros, model, state, **given, weight=0.0, flush=True)
+        new, after = opt.step(
+            zeros, model, state, **given, weight=0.0, flush=True, has_batch=False
+        )
         return only(new, read), after
 
     return lax.cond(any_open(found), end, lambda: (only(model, read), state))
+
+
+def flushed(opt: AbstractOptimizer[Any], carry: Carry, extra: dict[str, Any]) -> Carry:
+    if (new := _flushed(opt, carry.model, carry.state, extra)) is None:
+        return carry
+    return Carry(eqx.combine(new[0], carry.model), carry.layers, new[1])
 
 
 @checked
@@ -62,7 +71,5 @@ def flush(
         >>> print(w, eqopt.flush(opt, w, state)[0])
         0.0 -3.0
     """
-    weights, layers = split_pair(model)
-    if (new := _flushed(as_optimizer(opt), weights, state, extra)) is None:
-        return model, state
-    return join_pair(eqx.combine(new[0], weights), layers), new[1]
+    new = flushed(as_optimizer(opt), Carry.of(model, state), extra)
+    return new.joined, new.state

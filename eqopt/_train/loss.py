@@ -1,7 +1,8 @@
 """The user's loss, and its value and gradient on one batch."""
 
 import dataclasses
-from collections.abc import Callable, Container
+import inspect
+from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,7 +17,21 @@ from .._numerics.packed import Packed, pack
 from .._numerics.trees import each, only, trainable, without
 from .._solve.sum_of_squares import SumOfSquares, half_square
 from .._typing import KeyPath, PyTree
-from .microbatches import Inputs, Microbatches, is_layers, map_examples, weigh
+from .carry import is_layers
+from .microbatches import Inputs, Microbatches, map_examples, weigh
+
+
+def _takes(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether `fn` takes a model and these arguments, and has room for no more."""
+    signature = inspect.signature(fn.residuals if isinstance(fn, SumOfSquares) else fn)
+
+    def binds(*more: Any) -> bool:
+        try:
+            return bool(signature.bind(None, *args, *more, **kwargs))
+        except TypeError:
+            return False
+
+    return binds() and not binds(None)
 
 
 class Loss(eqx.Module):
@@ -24,6 +39,8 @@ class Loss(eqx.Module):
 
     Attributes:
         mix: If `fn` returns several losses, their factors in the one that this gives.
+        version: Differs whenever `fn` may have come to compute something else, so that
+            no trace of it is used again. See `Fingerprint`.
     """
 
     fn: Callable[..., Any]
@@ -32,6 +49,7 @@ class Loss(eqx.Module):
     weight: Callable[..., Any] | None
     per_example: bool = eqx.field(static=True)
     mix: Array | None = None
+    version: Hashable = eqx.field(default=None, static=True)
 
     def __check_init__(self) -> None:
         if self.microbatches < 1:
@@ -77,7 +95,15 @@ class Loss(eqx.Module):
         given, (args, kwargs) = jax.tree.map(lambda x: x, (layers, inputs))
         is_squares = isinstance(self.fn, SumOfSquares)
         fn = self.fn._results if isinstance(self.fn, SumOfSquares) else self.fn
-        result = fn(model, *args, *[given] * is_stateful, **kwargs)
+        try:
+            result = fn(model, *args, *[given] * is_stateful, **kwargs)
+        except TypeError as error:
+            if is_stateful and _takes(self.fn, args, kwargs):
+                raise TypeError(
+                    "`model` is a pair `(model, eqx.nn.State)`, so `loss` must take the"
+                    " state as its last positional argument, and return `value, state`."
+                ) from error
+            raise
         names = ["value"] + ["state"] * is_stateful + ["aux"] * self.has_aux
         if not isinstance(result, tuple) or (is_squares and len(names) == 1):
             result = (result,)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.packed import Packed, pack
+from .._numerics.trees import leaves, quoted
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.optimizer import AbstractOptimizer
 from .._typing import checked
+from .carry import Carry
 from .loss import Loss
 from .step import Trainer
 
@@ -27,21 +29,35 @@ class TrainingStep(Protocol):
 
 def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
     (args, kwargs, extra), own = given.unpack(), trainer.unpack()
-    new = own.step(*carry.unpack(), (args, kwargs), extra)
+    new = own.step(carry.unpack(), (args, kwargs), extra)
     value = new.value if new.losses is None else new.losses
-    result = (value, new.aux) if own.loss.has_aux else value
-    return pack((new.model, new.state, result))
+    return pack((new.carry, (value, new.aux) if own.loss.has_aux else value))
 
 
-_donating = jax.jit(_train, donate_argnums=0)
+def _train_keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+    """`_train`, with `None` for the frozen weights, since returning one copies it."""
+    new, result = _train(carry, trainer, given).unpack()
+    old = carry.unpack().model
+    moved = jax.tree.map(lambda x, y: None if x is y else x, new.model, old)
+    return pack((new._replace(model=moved), result))
 
 
-@jax.jit
-def _keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
-    """`_train`, with holes for the frozen weights, since returning one copies it."""
-    model, *others = _train(carry, trainer, given).unpack()
-    old = carry.unpack()[0]
-    return pack((jax.tree.map(lambda x, y: None if x is y else x, model, old), *others))
+_donating, _keeping = jax.jit(_train, donate_argnums=0), jax.jit(_train_keeping)
+
+
+def _check_valid(carry: Carry) -> None:
+    for name, tree in ("model", carry.joined), ("state", carry.state):
+        for path, x in leaves(tree).items():
+            if (
+                isinstance(x, jax.Array)
+                and not isinstance(x, jax.core.Tracer)
+                and x.is_deleted()
+            ):
+                raise RuntimeError(
+                    f"`{name}` was donated to an earlier step, which reused the memory "
+                    f"of {quoted(path)}. Go on with the model and the state that the "
+                    "step returned, or pass `donate=False` to `make_step`."
+                ) from None
 
 
 def _unshare(donated: list[Any], kept: list[Any]) -> None:
@@ -106,7 +122,7 @@ def make_step(
         1.0 5.0
     """
     names = (extra,) if isinstance(extra, str) else tuple(extra)
-    options = Loss(loss, has_aux, microbatches, weight, per_example)
+    options = Loss(loss, has_aux, microbatches, weight, per_example, version=object())
     trainer = pack(Trainer(options, as_optimizer(opt)))
 
     def step(
@@ -115,24 +131,34 @@ def make_step(
         if missing := [name for name in names if name not in kwargs]:
             raise TypeError(f"`extra` names `{missing[0]}`: pass it to the step.")
         # As arrays, Python numbers can change without another compilation.
-        for_stages = {
-            name: np.asarray(x) if isinstance(x := kwargs.pop(name), int | float) else x
-            for name in names
+        for_stages = {name: kwargs.pop(name) for name in names}
+        for_stages |= {
+            name: np.asarray(x)
+            for name, x in for_stages.items()
+            if isinstance(x, int | float) and name != "flush"  # which is static
         }
-        carry, given = pack((model, state)), pack((args, kwargs, for_stages))
+        start = Carry.of(model, state)
+        carry, given = pack(start), pack((args, kwargs, for_stages))
         # The step runs in the background, while a loader may refill its buffer.
         given.arrays[:] = [
             x.copy() if isinstance(x, np.ndarray) else x for x in given.arrays
         ]
         kept = trainer.arrays + given.arrays
         # Under `jax.grad` the backward pass still needs the weights.
-        if donate and not any(
+        donates = donate and not any(
             issubclass(kind, jax.core.Tracer)
             for kind in set(map(type, carry.arrays + kept))
-        ):
-            _unshare(carry.arrays, kept)
-            return _donating(carry, trainer, given).unpack()
-        new, state, result = _keeping(carry, trainer, given).unpack()
-        return eqx.combine(new, model), state, result
+        )
+        try:
+            if donates:
+                _unshare(carry.arrays, kept)
+                new, result = _donating(carry, trainer, given).unpack()
+            else:
+                new, result = _keeping(carry, trainer, given).unpack()
+                new = new._replace(model=eqx.combine(new.model, start.model))
+        except (RuntimeError, ValueError):
+            _check_valid(start)
+            raise
+        return new.joined, new.state, result
 
     return step

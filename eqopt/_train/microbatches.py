@@ -13,14 +13,11 @@ from .._numerics.arrays import working_dtype
 from .._numerics.packed import pack
 from .._numerics.trees import dotted, each, leaves
 from .._typing import KeyPath, PyTree
+from .carry import is_layers
 
 Carry = TypeVar("Carry")
 Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 """A loss's `args` and `kwargs`, after the model."""
-
-
-def is_layers(x: Any) -> bool:
-    return isinstance(x, eqx.nn.State)
 
 
 def _is_key(path: KeyPath, x: Any) -> bool:

@@ -1,11 +1,12 @@
 """The training loop as one pure function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -14,6 +15,8 @@ from .._numerics.packed import Packed, pack
 from .._numerics.trees import leaves, quoted
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._typing import PyTree, checked
+from .carry import Carry
+from .fingerprint import Fingerprint
 from .loss import Loss
 from .step import Logs, Trainer
 
@@ -45,40 +48,59 @@ def _length(batches: PyTree, steps: int | None) -> int:
     return length if steps is None else steps
 
 
+def _blank(x: Any) -> Any:
+    return np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+
+
+def _batch(batches: PyTree, i: Any) -> tuple[Any, ...]:
+    """The loss's arguments at step `i`."""
+    if batches is None:
+        return ()
+    return (batches(i) if callable(batches) else jax.tree.map(lambda x: x[i], batches),)
+
+
+@eqx.filter_jit
+def _step(
+    trainer: Trainer, carry: Carry, batches: PyTree, i: Array
+) -> tuple[Carry, Logs, Logs]:
+    """The next carry, the row of the history, and that row as `until` sees it."""
+    repeats = i > 0 if batches is None and trainer.key is None else None
+    new = trainer.step(carry, trainer.inputs(_batch(batches, i), i), {}, repeats)
+    logs = {"step": i + 1} | trainer.logs(carry.state, new)
+    return new.carry, logs, {"grad_norm": norm(new.grad)} | logs
+
+
+@eqx.filter_jit
+def _started(trainer: Trainer, carry: Carry) -> Carry:
+    return carry._replace(state=trainer.init(carry.model))
+
+
 @eqx.filter_jit
 def _run(
     trainer: Trainer,
-    model: PyTree,
-    state: PyTree,
+    start: Carry,
     batches: PyTree,
     steps: int,
     until: Callable[[Logs], ArrayLike] | None,
-) -> tuple[PyTree, PyTree, Logs]:
-    def batch(i: Array) -> tuple[Any, ...]:
-        if batches is None:
-            return ()
-        return (
-            batches(i) if callable(batches) else jax.tree.map(lambda x: x[i], batches),
-        )
+    version: Hashable,
+) -> tuple[Carry, Logs]:
+    """`version` is the fingerprint of `until`."""
 
     @jax.jit
     def step(carry: Packed, i: Array) -> tuple[Packed, Packed, Array]:
-        model, state = carry.unpack()
-        repeats = i > 0 if batches is None and trainer.key is None else None
-        new = trainer.step(model, state, trainer.inputs(batch(i), i), {}, repeats)
-        logs = {"step": i + 1} | trainer.logs(state, new)
-        ends = False if until is None else until({"grad_norm": norm(new.grad)} | logs)
+        new, logs, seen = _step(trainer, carry.unpack(), batches, i)
+        ends = False if until is None else until(seen)
         if jnp.shape(ends) != ():
             raise TypeError(
                 f"`until` must give one bool, but gave shape {jnp.shape(ends)}."
             )
-        return pack((new.model, new.state)), pack(logs), jnp.asarray(ends, bool)
+        return pack(new), pack(logs), jnp.asarray(ends, bool)
 
-    carry = pack((model, trainer.init(model) if state is None else state))
+    carry = pack(start)
     indices = jnp.arange(steps, dtype=jnp.int32)
     if until is None:
         carry, rows = lax.scan(lambda c, i: step(c, i)[:2], carry, indices)
-        return *carry.unpack(), rows.unpack()
+        return carry.unpack(), rows.unpack()
 
     # Not a `while_loop`, which has no reverse derivative.
     def unless_ended(last: Any, i: Array) -> tuple[Any, Packed]:
@@ -87,7 +109,7 @@ def _run(
 
     blank = jax.tree.map(jnp.zeros_like, step.eval_shape(carry, jnp.int32(0))[1:])
     (carry, *_), rows = lax.scan(unless_ended, (carry, *blank), indices)
-    return *carry.unpack(), rows.unpack()
+    return carry.unpack(), rows.unpack()
 
 
 @checked
@@ -146,4 +168,12 @@ def run(
     """
     options = Loss(loss, has_aux, microbatches, weight, per_example)
     trainer = Trainer(options, as_optimizer(opt), key)
-    return _run(trainer, model, state, batches, _length(batches, steps), until)
+    length, carry = _length(batches, steps), Carry.of(model, state)
+    carry = _started(trainer, carry) if state is None else carry
+    trainer = trainer.current(carry, _batch, batches)
+    version = None
+    if until is not None:
+        *_, seen = eqx.filter_eval_shape(_step, trainer, carry, batches, jnp.int32(0))
+        version = Fingerprint(until, jax.tree.map(_blank, seen))
+    carry, history = _run(trainer, carry, batches, length, until, version)
+    return carry.joined, carry.state, history

@@ -1,14 +1,14 @@
 """One training step, as `make_step`, `run` and `fit` trace it."""
 
-import inspect
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -17,27 +17,23 @@ from .._inspect.loss_scale import find_scale
 from .._inspect.metrics import metrics
 from .._numerics.arrays import widen
 from .._numerics.norm import norm
+from .._numerics.packed import Packed, pack
 from .._numerics.trees import leaves, nodes, trainable
+from .._optax.states import is_private
 from .._protocol.checks import check_state
-from .._protocol.node import Child, within
-from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.walk import is_read, stages_by_leaf, walk
+from .._protocol.descent import check_minimises
+from .._protocol.optimizer import AbstractOptimizer, abstract_state
+from .._protocol.traits import within
+from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
 from .._typing import KeyPath, PyTree
+from .carry import Carry, is_layers
+from .fingerprint import Fingerprint
 from .loss import BatchLoss, Evaluation, Loss
-from .microbatches import Inputs, is_layers
+from .microbatches import Inputs
+from .reading import check_reading
 
 Logs = dict[str, Any]
-
-
-def split_pair(model: PyTree) -> tuple[PyTree, eqx.nn.State | None]:
-    """The weights, and the layers' state if `model` is from `make_with_state`."""
-    is_pair = type(model) is tuple and len(model) == 2 and is_layers(model[1])
-    return model if is_pair else (model, None)
-
-
-def join_pair(weights: PyTree, layers: eqx.nn.State | None) -> PyTree:
-    return weights if layers is None else (weights, layers)
 
 
 def read_paths(
@@ -48,38 +44,12 @@ def read_paths(
     return {path for path, journey in met.items() if is_read(journey)}
 
 
-def check_trainable(model: PyTree) -> None:
-    if not jax.tree.leaves(trainable(model)):
-        raise ValueError(
-            "Nothing is trainable: `model` has no floating-point array. Make Python "
-            "numbers arrays with `jnp.asarray`, and a class an `eqx.Module`."
-        )
+@runtime_checkable
+class Searches(Protocol):
+    """A stage whose search has evaluated the loss at the weights that it ended on."""
 
-
-def _check_private(state: PyTree) -> None:
-    """Optax's DP-SGD would take a gradient's rows for examples, and say nothing."""
-    private = optax.contrib.DifferentiallyPrivateAggregateState
-    if any(isinstance(node, private) for node in nodes(state).values()):
-        raise ValueError(
-            "DP-SGD needs a gradient for each example. Pass `per_example=True`, with a "
-            "`loss` that takes one example."
-        )
-
-
-def _fits(opt: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> bool:
-    try:
-        check_state(state, eqx.filter_eval_shape(opt.init, model))
-    except ValueError:
-        return False
-    return True
-
-
-def _accepts(fn: Any, n_args: int, kwargs: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(fn).bind(*[None] * n_args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
+    def last_evaluation(self, state: Any) -> tuple[Array, PyTree] | None:
+        """That loss and its conjugated gradient, if they are known."""
 
 
 def _recalled(
@@ -87,10 +57,12 @@ def _recalled(
 ) -> Evaluation:
     """A line search's last evaluation if it was at these weights, or a new one."""
     acting = [
-        v for v in walk(top, model) if v.optimizer and not v.optimizer._only_routes
+        v
+        for v in walk(top, model)
+        if v.optimizer and v.optimizer._joins not in ("route", "sequence")
     ]
     # Any other stage may have moved the weights, and so may rounding to 16 bits.
-    if len(acting) != 1 or (opt := acting[0].optimizer) is None:
+    if len(acting) != 1 or not isinstance(opt := acting[0].optimizer, Searches):
         return evaluate()
     is_rounded = any(w.dtype.itemsize < 4 for w in jax.tree.leaves(acting[0].params))
     if is_rounded or (known := opt.last_evaluation(acting[0].state)) is None:
@@ -104,14 +76,32 @@ def _recalled(
     return lax.cond(repeats & jnp.isfinite(value), lambda: old, fresh)
 
 
+@functools.partial(jax.jit, static_argnums=1)  # so that each recipe is checked once
+def _check_packed(given: Packed, per_example: bool) -> None:
+    opt, carry = given.unpack()
+    carry.check_trainable()
+    if is_private(carry.state) and not per_example:
+        # Optax's DP-SGD would take a gradient's rows for examples, and say nothing.
+        raise ValueError(
+            "DP-SGD needs a gradient for each example. Pass `per_example=True`, with a "
+            "`loss` that takes one example."
+        )
+    if carry.layers is not None and any(map(is_layers, nodes(carry.state).values())):
+        raise ValueError(
+            "`state` was made from the pair `(model, eqx.nn.State)`. Make it from the "
+            "model alone: `opt.init(model)`."
+        )
+    check_state(carry.state, abstract_state(opt, carry.model))
+    check_minimises(Child(opt, carry.state, trainable(carry.model)), carry.model)
+
+
 class Stepped(NamedTuple):
     """The result of a step. `grad` is the unscaled gradient of `value`.
 
     If there are several `losses`, `value` is their sum.
     """
 
-    model: PyTree
-    state: PyTree
+    carry: Carry
     value: Array
     aux: Any
     grad: PyTree
@@ -126,10 +116,11 @@ class Trainer(eqx.Module):
     key: PRNGKeyArray | None = None
 
     def init(self, model: PyTree) -> PyTree:
+        """The first state, for a `Carry`'s `model`."""
         # No step has that number, so the optimizer's noise is apart from the loss's.
         last = np.uint32(2**32 - 1)
         key = None if self.key is None else jax.random.fold_in(self.key, last)
-        return self.opt.init(split_pair(model)[0], key=key)
+        return self.opt.init(model, key=key)
 
     def inputs(self, args: tuple[Any, ...], index: Any) -> Inputs:
         """What the loss gets at step `index` of a loop."""
@@ -137,72 +128,82 @@ class Trainer(eqx.Module):
             return args, {}
         return args, {"key": jax.random.fold_in(self.key, index)}
 
+    def current(
+        self, carry: Carry, batch: Callable[[Any, Array], tuple[Any, ...]], data: Any
+    ) -> "Trainer":
+        """With a loss that shares no trace with one that computed something else.
+
+        Args:
+            carry: Only its shapes matter.
+            batch: `batch(data, index)` gives the loss's arguments at one step.
+            data: Only its shapes matter too.
+        """
+
+        def evaluate(own: Trainer, carry: Carry, data: Any, index: Array) -> Any:
+            found = own._batch_loss(carry, own.inputs(batch(data, index), index))
+            return found.evaluate(carry.model, own._paths(carry), None)
+
+        self._check(carry)
+        version = Fingerprint(evaluate, self, carry, data, np.int32(0))
+        return dataclasses.replace(
+            self, loss=dataclasses.replace(self.loss, version=version)
+        )
+
+    def _paths(self, carry: Carry) -> set[KeyPath]:
+        return read_paths(self.opt, carry.state, carry.model)
+
+    def _batch_loss(self, carry: Carry, inputs: Inputs) -> BatchLoss:
+        found = BatchLoss(self.loss, carry.layers, inputs)
+        combines = any(x.takes_stacked for x in within(self.opt))
+        return (
+            found.summed(carry.model)
+            if combines and not self.loss.per_example
+            else found
+        )
+
+    def _check(self, carry: Carry) -> None:
+        _check_packed.trace(pack((self.opt, carry)), self.loss.per_example)
+
     def step(
         self,
-        model: PyTree,
-        state: PyTree,
+        carry: Carry,
         inputs: Inputs,
         extra: dict[str, Any],
         repeats: Array | None = None,
     ) -> Stepped:
-        """`repeats` is true if the last step was on this loss, and ended at `model`."""
-        opt, (weights, layers), (args, kwargs) = self.opt, split_pair(model), inputs
-        check_trainable(weights)
-        if not self.loss.per_example:
-            _check_private(state)
-
-        # A state may be made from the whole pair, and a loss may take the pair whole.
-        is_whole = layers is not None and not _fits(opt, state, weights)
-        is_whole = is_whole and _fits(opt, state, model)
-        trained, loss = model if is_whole else weights, self.loss
-        check_state(state, eqx.filter_eval_shape(opt.init, trained))
-        takes_pair = layers is not None and (
-            _accepts(loss.fn, len(args) + 1, kwargs)
-            and not _accepts(loss.fn, len(args) + 2, kwargs)
+        """`repeats` is true if the last step was on this loss, and led to `carry`."""
+        self._check(carry)
+        opt, loss, (model, layers, state) = self.opt, self.loss, carry
+        top, batch_loss = (
+            Child(opt, state, trainable(model)),
+            self._batch_loss(carry, inputs),
         )
-        if is_whole or takes_pair:
-
-            def where(x: Loss) -> Any:
-                return x.fn.residuals if isinstance(x.fn, SumOfSquares) else x.fn
-
-            def fn(trained: PyTree, *args: Any, **kwargs: Any) -> Any:
-                seen = trained[0] if is_whole else trained
-                if takes_pair:
-                    seen = seen, jax.tree.map(lambda x: x, layers)
-                return where(self.loss)(seen, *args, **kwargs)
-
-            loss = eqx.tree_at(where, loss, fn)
-        paths = read_paths(opt, state, trained)
-        if is_whole:
-            paths = {path for path in paths if path[0].idx == 0}
-
-        objective = BatchLoss(loss, None if takes_pair else layers, inputs)
-        if not loss.per_example and any(x.takes_stacked for x in within(opt)):
-            objective = objective.summed(trained)
+        check_reading(top, model, batch_loss)
         scale = find_scale(opt, state)
+
+        def evaluate() -> Evaluation:
+            return batch_loss.evaluate(model, self._paths(carry), scale)
+
         if repeats is None or loss.has_aux or layers is not None:
-            found = objective.evaluate(trained, paths, scale)
+            found = evaluate()
         else:
-            found = _recalled(
-                Child(opt, state, trainable(trained)),
-                trained,
-                repeats,
-                lambda: objective.evaluate(trained, paths, scale),
-            )
+            found = _recalled(top, model, repeats, evaluate)
         grad = found.mean if scale is None else unscaled(found.mean, scale)
-        given = found.extra | dict(value=found.value, grad=grad, value_fn=objective)
+        given = found.extra | dict(value=found.value, grad=grad, value_fn=batch_loss)
         if loss.has_aux:
             given["aux"] = found.aux
         if isinstance(loss.fn, SumOfSquares) and not loss.per_example:
-            given["residual_fn"] = objective.residuals
-        trained, state = opt.step(found.grads, trained, state, **given | extra)
-        weights = trained[0] if is_whole else trained
-        model = join_pair(weights, layers if takes_pair else found.layers)
-        return Stepped(model, state, found.value, found.aux, grad, found.losses)
+            given["residual_fn"] = batch_loss.residuals
+        model, state = opt.step(found.grads, model, state, **given | extra)
+        new = Carry(model, found.layers, state)
+        return Stepped(new, found.value, found.aux, grad, found.losses)
 
     def logs(self, before: PyTree, after: Stepped) -> Logs:
         """A row of the history, for the step from the state `before`."""
-        logs: Logs = {"loss": widen(after.value), **metrics(self.opt, after.state)}
+        logs: Logs = {
+            "loss": widen(after.value),
+            **metrics(self.opt, after.carry.state),
+        }
         if after.losses is not None:
             logs["losses"] = after.losses
         norms = [name for name in logs if name.startswith("grad_norm")]

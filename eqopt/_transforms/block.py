@@ -39,6 +39,8 @@ class ClipByBlockRms(_AbstractBlockwise):
 
     threshold: NonNegative
 
+    keeps_gradients: ClassVar[bool] = True
+
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
     ) -> tuple[Array, CountState]:

@@ -30,6 +30,7 @@ class Clip(AbstractLeafTransform[CountState]):
 
     max_delta: NonNegative
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 

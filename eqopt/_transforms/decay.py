@@ -36,6 +36,7 @@ class AddDecayedWeights(AbstractTransform[CountState]):
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
 
     def transform(

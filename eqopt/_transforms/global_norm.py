@@ -43,6 +43,7 @@ class ClipByGlobalNorm(AbstractTransform[ClipByGlobalNormState]):
 
     max_norm: NonNegative
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
 
     def init_state(self, context: InitContext) -> ClipByGlobalNormState:

@@ -53,6 +53,7 @@ class NoiseScale(AbstractTransform[NoiseScaleState]):
 
     decay: Decay = 0.99
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
 
     def init_state(self, context: InitContext) -> NoiseScaleState:

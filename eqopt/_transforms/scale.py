@@ -1,14 +1,30 @@
 """Stages that multiply the updates by a number."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from ..extend import AbstractLeafTransform, CountState, Hyper, Leaf, NonNegative, Step
 
 
+def _sign_of(factor: Any) -> int | None:
+    """That of a number, or of a schedule at a few steps, if it is known and fixed."""
+    with jax.ensure_compile_time_eval():
+        counts = (jnp.int32(n) for n in (0, 1, 100, 10_000, 1_000_000))
+        values = [*map(factor, counts)] if callable(factor) else [factor]
+    if any(isinstance(x, jax.core.Tracer) or np.ndim(x) for x in values):
+        return None
+    signs = {1 if x > 0 else -1 for x in map(float, values) if x != 0}
+    return signs.pop() if len(signs) == 1 else None
+
+
 class _AbstractScale(AbstractLeafTransform[CountState]):
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
     descends: ClassVar[bool | None] = None
@@ -32,6 +48,9 @@ class Scale(_AbstractScale):
 
     step_size: Hyper
 
+    def _sign(self) -> int | None:
+        return _sign_of(self.step_size)
+
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
     ) -> tuple[Array, CountState]:
@@ -52,6 +71,9 @@ class ScaleBySchedule(_AbstractScale):
     """
 
     step_size_fn: Hyper
+
+    def _sign(self) -> int | None:
+        return _sign_of(self.step_size_fn)
 
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
@@ -78,6 +100,11 @@ class ScaleByLearningRate(_AbstractScale):
 
     learning_rate: NonNegative | None = None
     flip_sign: bool = eqx.field(default=True, static=True, kw_only=True)
+
+    def _sign(self) -> int | None:
+        rate = 1 if self.learning_rate is None else self.learning_rate
+        sign = _sign_of(rate) if callable(rate) else 1
+        return -sign if sign and self.gives_step else sign
 
     @property
     def gives_step(self) -> bool:

@@ -77,6 +77,7 @@ class ZClip(AbstractTransform[ZClipState]):
     warmup_steps: Size = eqx.field(default=25, static=True)
     max_norm: NonNegative | None = 1.0
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
 
     def init_state(self, context: InitContext) -> ZClipState:
@@ -86,7 +87,7 @@ class ZClip(AbstractTransform[ZClipState]):
     def transform(
         self, grads: Updates, state: ZClipState, context: Context
     ) -> tuple[Updates, ZClipState]:
-        if context.extra.get("flush") is True:  # which brings no batch
+        if not context.extra.get("has_batch", True):  # a call from `flush`
             return grads, state
         size, deviation = norm(grads), sqrt(state.variance)
         is_warm = state.recorded >= self.warmup_steps

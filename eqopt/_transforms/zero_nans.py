@@ -23,6 +23,7 @@ class ZeroNaNs(AbstractLeafTransform[ZeroNaNsState]):
         [1. 0.] True
     """
 
+    keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
 

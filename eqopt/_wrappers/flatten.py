@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._model.masks import AbstractSelector, is_uniform
 from .._numerics.arrays import cast_like, is_narrow, widen
 from .._numerics.trees import leaves, quoted
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.call import Call, Want
 from .._protocol.exact import AbstractRounding
-from .._protocol.node import AbstractNode, Child, within
+from .._protocol.gate import Gate
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.traits import within
+from .._protocol.walk import Child
 from .._typing import KeyPath, Params, PyTree, Updates
 from ..tree import tree_ravel
 
@@ -30,12 +31,6 @@ def _raveled(factors: Mapping[KeyPath, Any], params: Params) -> dict[KeyPath, Ar
         return factors.get(path, 1) * jnp.ones_like(widen(weight).real)
 
     return {(): ravel(jax.tree.map_with_path(spread, params))[0]} if factors else {}
-
-
-def _needs_leaves(stage: AbstractNode[Any]) -> bool:
-    values = (getattr(stage, field.name) for field in dataclasses.fields(stage))
-    masks = (value for value in values if isinstance(value, AbstractSelector))
-    return not stage.flattenable or not all(map(is_uniform, masks))
 
 
 class Flatten(AbstractAround[State]):
@@ -57,17 +52,10 @@ class Flatten(AbstractAround[State]):
     inner: AbstractOptimizer[Any]
 
     flattenable: ClassVar[bool] = True
+    _joins: ClassVar[str | None] = "vector"
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike):
         self.inner = as_optimizer(inner)
-
-    def __check_init__(self) -> None:
-        for stage in filter(_needs_leaves, within(self.inner)):
-            raise ValueError(
-                f"Flatten hides the leaves and their shapes, which "
-                f"{type(stage).__name__} or its mask needs. Put Flatten inside it, or "
-                "leave it out. An elementwise rule of your own can set `flattenable`."
-            )
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         rounders = [x for x in within(self.inner) if isinstance(x, AbstractRounding)]
@@ -94,8 +82,13 @@ class Flatten(AbstractAround[State]):
         objective = call.objective_for(self, params)
         objective = objective._through(lambda tree: ravel(tree)[0], unravel)
         rates, decays = (_raveled(x, params) for x in (call.rates, call.decays))
-        inner_call = Call(Want.UPDATES, vector, call.has_params, objective, call.extra)
-        inner_call = dataclasses.replace(inner_call, rates=rates, decays=decays)
+        inner_call = dataclasses.replace(
+            call.wanting(Want.UPDATES).about(objective),
+            model=vector,
+            gate=Gate(),
+            rates=rates,
+            decays=decays,
+        )
         update, state = self.inner._apply(ravel(grads)[0], state, vector, inner_call)
         if update is None:
             return jax.tree.map(lambda _: None, params), state

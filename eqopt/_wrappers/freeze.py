@@ -12,9 +12,9 @@ from .._model.picks import Picks, overlaid, overlay
 from .._numerics.trees import leaves, only, without
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.call import Call, Want
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.optimizer import AbstractAround, AbstractOptimizer, Report
 from .._protocol.step import Step, is_step
+from .._protocol.walk import Child
 from .._typing import KeyPath, Params, PyTree, Updates
 
 State = TypeVar("State")
@@ -48,7 +48,7 @@ class Freeze(AbstractAround[State]):
     frozen: AbstractSelector = eqx.field(static=True)
 
     flattenable: ClassVar[bool] = True
-    _only_routes: ClassVar[bool] = True
+    _joins: ClassVar[str | None] = "route"
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, frozen: Any):
         self.inner = as_optimizer(inner)
@@ -103,6 +103,9 @@ class Freeze(AbstractAround[State]):
             Child(self.inner, state, without(params, whole), hidden=picks),
         ]
 
-    def _remarks(self, params: Params, model: PyTree) -> dict[KeyPath, str]:
+    def _report(self, state: State, params: Params, model: PyTree) -> Report:
         picks = picked(self.frozen, model).items()
-        return {path: f"{np.mean(x):.0%} frozen" for path, x in picks if x is not True}
+        shares = {
+            path: f"{np.mean(x):.0%} frozen" for path, x in picks if x is not True
+        }
+        return Report("Freeze", remarks=shares)

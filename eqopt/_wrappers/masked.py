@@ -1,18 +1,14 @@
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
-from jaxtyping import Array
 
 from .._model.masks import AbstractSelector, as_mask, chosen
 from .._numerics.trees import only, without
-from .._optax.bridge import as_optimizer
-from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.state import AbstractState
 from .._protocol.step import merge
+from .._protocol.walk import Child
 from .._typing import OptState, Params, PyTree, Updates
+from ..extend import AbstractWrapper, Outcome, WrapperContext, WrapperInitContext
 
 
 class MaskedState(AbstractState):
@@ -21,7 +17,7 @@ class MaskedState(AbstractState):
     inner_state: OptState
 
 
-class Masked(AbstractAround[MaskedState]):
+class Masked(AbstractWrapper[MaskedState]):
     """Run `inner` on the chosen leaves, and pass the other gradients on unchanged.
 
     It is meant for a stage of a `Chain`. To keep leaves still, use `Freeze`.
@@ -40,29 +36,24 @@ class Masked(AbstractAround[MaskedState]):
         0.5 0.75
     """
 
-    inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     mask: AbstractSelector = eqx.field(converter=as_mask, static=True)
 
     flattenable: ClassVar[bool] = True
     passes_gradients: ClassVar[bool] = True
-    _only_routes: ClassVar[bool] = True
+    _joins: ClassVar[str | None] = "route"
 
-    def _init(self, params: Params, model: PyTree, key: Array | None) -> MaskedState:
-        part = only(params, chosen(self.mask, model))
-        return MaskedState(self.inner._init(part, model, key))
+    def init_state(
+        self, inner_state: OptState, context: WrapperInitContext
+    ) -> MaskedState:
+        return MaskedState(inner_state)
 
-    def _apply(
-        self, grads: Updates, state: MaskedState, params: Params, call: Call
-    ) -> tuple[PyTree, MaskedState]:
-        paths = chosen(self.mask, call.model)
-        results, inner_state = self.inner._apply(
-            only(grads, paths), state.inner_state, only(params, paths), call
-        )
-        passed = call.emit(without(grads, paths), params)
-        return merge(results, passed), MaskedState(inner_state)
+    def wrap(
+        self, grads: Updates, state: MaskedState, context: WrapperContext
+    ) -> tuple[Outcome, MaskedState]:
+        paths = chosen(self.mask, context._model)
+        passed = context.skip().with_steps(without(grads, paths))._finished()
+        outcome = context.run(only(grads, paths))
+        return outcome._revised(lambda results: merge(results, passed)), state
 
-    def _children(
-        self, state: MaskedState, params: Params, model: PyTree
-    ) -> Sequence[Child]:
-        part = only(params, chosen(self.mask, model))
-        return [Child(self.inner, state.inner_state, part)]
+    def _child(self, inner_state: OptState, params: Params, model: PyTree) -> Child:
+        return Child(self.inner, inner_state, only(params, chosen(self.mask, model)))

@@ -24,6 +24,7 @@ class Maximize(AbstractWrapper[Any]):
     """
 
     flattenable: ClassVar[bool] = True
+    changes_gradients: ClassVar[bool] = True
     shares_state: ClassVar[bool] = True
 
     def wrap(

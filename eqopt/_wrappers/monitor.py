@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,6 @@ from jaxtyping import Array, ArrayLike
 
 from ..extend import (
     AbstractCountedState,
-    AbstractOptimizer,
     AbstractWrapper,
     Layout,
     OptState,
@@ -20,7 +21,6 @@ from ..extend import (
     divide,
     each,
     widen,
-    within,
 )
 
 
@@ -67,13 +67,7 @@ class Monitor(AbstractWrapper[MonitorState]):
 
     every: Size = eqx.field(default=1, static=True)
 
-    def __check_init__(self) -> None:
-        for stage in within(self.inner):
-            if type(stage).loss_scale is not AbstractOptimizer.loss_scale:
-                name = type(stage).__name__
-                raise ValueError(
-                    f"Monitor would see scaled gradients. Put {name} outside it."
-                )
+    reads_gradients: ClassVar[bool] = True
 
     def init_state(
         self, inner_state: OptState, context: WrapperInitContext

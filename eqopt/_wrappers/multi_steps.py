@@ -13,9 +13,8 @@ from .._numerics.scalars import scalar
 from .._numerics.trees import dotted, is_none
 from .._precision.codec import Stored, is_compressed, load, store
 from .._precision.rounding import fold
-from .._protocol.node import Window
 from .._protocol.state import Accumulator, Declaration, Role, upgraded
-from .._protocol.windows import any_open, windows
+from .._protocol.windows import Window, any_open, windows
 from .._typing import KeyPath, PyTree
 from ..extend import (
     AbstractState,
@@ -31,7 +30,6 @@ from ..extend import (
     divide,
     each,
     increment,
-    within,
     zero_count,
     zeros_like,
 )
@@ -119,23 +117,12 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
 
     flattenable: ClassVar[bool] = True
 
-    def __check_init__(self) -> None:
-        for stage in within(self.inner) if self._pools else ():
-            if stage.evaluates_loss or stage.reads_aux:
-                name = type(stage).__name__
-                does = "reads `aux`" if stage.reads_aux else "evaluates the loss"
-                raise ValueError(
-                    f"{name} {does}, but inside MultiSteps it would get "
-                    "only the last batch of a window. Leave MultiSteps out, and split "
-                    "the batch with `make_step(..., microbatches=k)`."
-                )
-
     @property
     def guards(self) -> bool:
         return self.should_skip_update_fn is not None
 
     @property
-    def _pools(self) -> bool:
+    def pools_batches(self) -> bool:
         return not isinstance(self.every_k_schedule, int) or self.every_k_schedule > 1
 
     def has_updated(self, state: MultiStepsState) -> Bool[Array, ""]:
@@ -251,12 +238,18 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
                 grads,
             )
             # A MultiSteps further in needs the window's weight, and to hear of a flush.
-            told = {name: x for name, x in extra.items() if inside or name != "flush"}
+            told = {
+                name: x
+                for name, x in extra.items()
+                if inside or name not in ("flush", "has_batch")
+            }
             if extra.get("weight") is not None:
                 told["weight"] = (before + weight) / jnp.asarray(k).astype(weight.dtype)
             call = dataclasses.replace(context._call, extra=told)
             outcome = dataclasses.replace(context, _call=call).run(
-                window, objective=pooled if self._pools else objective, where=had_one
+                window,
+                objective=pooled if self.pools_batches else objective,
+                where=had_one,
             )
             return outcome, None
 

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+import dataclasses
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -6,11 +6,10 @@ from jaxtyping import Array
 
 from .._numerics.memory import fetched, offloaded
 from .._optax.bridge import OptaxLike, as_optimizer
-from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.slots import Slot, slots
-from .._typing import OptState, Params, PyTree, Updates
+from .._typing import Params, PyTree, Updates
+from ..extend import AbstractWrapper, OptState, Outcome, WrapperContext
 
 State = TypeVar("State")
 
@@ -36,7 +35,7 @@ def _offloaded(state: OptState, params: Params) -> OptState:
     return jax.tree.structure(state).unflatten(map(put, slots(state, params)))
 
 
-class Offload(AbstractAround[State]):
+class Offload(AbstractWrapper[State]):
     """Keep `inner`'s state in the host's memory between steps.
 
     The device then has room for more during the forward and backward passes. Each time
@@ -54,9 +53,8 @@ class Offload(AbstractAround[State]):
         float32<host>[4]
     """
 
-    inner: AbstractOptimizer[Any]
-
     flattenable: ClassVar[bool] = True
+    shares_state: ClassVar[bool] = True
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike):
         self.inner = as_optimizer(inner)
@@ -65,14 +63,12 @@ class Offload(AbstractAround[State]):
     def gives_step(self) -> bool:
         return self.inner.gives_step
 
-    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
+    def wrap(
+        self, grads: Updates, state: State, context: WrapperContext
+    ) -> tuple[Outcome, State]:
+        outcome = context._moved(grads, state=fetched(state)).run(grads)
+        stored = _offloaded(outcome.inner_state, context._params)
+        return dataclasses.replace(outcome, inner_state=stored), state
+
+    def _init_inner(self, params: Params, model: PyTree, key: Array | None) -> OptState:
         return _offloaded(self.inner._init(params, model, key), params)
-
-    def _apply(
-        self, grads: Updates, state: State, params: Params, call: Call
-    ) -> tuple[PyTree, State]:
-        results, state = self.inner._apply(grads, fetched(state), params, call)
-        return results, _offloaded(state, params)
-
-    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
-        return [Child(self.inner, state, params)]

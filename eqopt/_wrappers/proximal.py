@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.trees import leaves, quoted
+from .._protocol.order import OrderError
 from .._typing import PyTree
 from ..extend import (
     AbstractWrapper,
@@ -13,7 +14,6 @@ from ..extend import (
     Updates,
     WrapperContext,
     each,
-    within,
 )
 
 
@@ -45,14 +45,8 @@ class Proximal(AbstractWrapper[Any]):
 
     needs_step: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
+    gives_weights: ClassVar[bool] = True
     shares_state: ClassVar[bool] = True
-
-    def __check_init__(self) -> None:
-        for stage in (x for x in within(self.inner) if x.searches):
-            raise ValueError(
-                f"{type(stage).__name__} searches for its next weights without knowing "
-                "of Proximal's penalty. Put a first-order optimizer in its place."
-            )
 
     def wrap(
         self, grads: Updates, state: OptState, context: WrapperContext
@@ -63,7 +57,7 @@ class Proximal(AbstractWrapper[Any]):
         if not rates:
             return outcome, state
         for path in (path for path, rate in rates.items() if jnp.size(rate) != 1):
-            raise ValueError(
+            raise OrderError(
                 f"Proximal needs one rate for each leaf, but {quoted(path)} has "
                 "several. Give that leaf one rate, or another optimizer with `Route`."
             )

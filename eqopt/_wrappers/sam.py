@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-import eqopt
-
+from .._combinators.chain import Chain
+from .._transforms.normalize import Normalize
+from .._transforms.scale import ScaleByLearningRate
 from ..extend import (
     AbstractAnchoredState,
     AbstractOptimizer,
@@ -84,7 +85,7 @@ class SAM(AbstractWrapper[SAMState]):
 
     adv_optimizer: AbstractOptimizer[Any] = eqx.field(
         converter=as_optimizer,
-        default=eqopt.Chain(eqopt.Normalize(), eqopt.ScaleByLearningRate(0.05)),
+        default=Chain(Normalize(), ScaleByLearningRate(0.05)),
     )
     sync_period: Size = eqx.field(default=2, static=True)
     reset_state: bool = eqx.field(default=True, static=True)
@@ -92,6 +93,7 @@ class SAM(AbstractWrapper[SAMState]):
     batch_axis_name: str | None = eqx.field(default=None, static=True)
 
     flattenable: ClassVar[bool] = True
+    reads_gradients: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
 
     @property
@@ -104,6 +106,10 @@ class SAM(AbstractWrapper[SAMState]):
 
     @property
     def evaluates_loss(self) -> bool:
+        return self.opaque_mode
+
+    @property
+    def changes_gradients(self) -> bool:
         return self.opaque_mode
 
     def init_state(

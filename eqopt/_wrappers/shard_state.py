@@ -1,5 +1,4 @@
-from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -9,15 +8,14 @@ from jaxtyping import Array
 
 from .._numerics.trees import each
 from .._optax.bridge import OptaxLike, as_optimizer
-from .._protocol.call import Call
-from .._protocol.node import Child
-from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.optimizer import AbstractOptimizer
 from .._typing import Params, PyTree, Updates
+from ..extend import AbstractWrapper, OptState, Outcome, WrapperContext
 
 State = TypeVar("State")
 
 
-class ShardState(AbstractAround[State]):
+class ShardState(AbstractWrapper[State]):
     """Split the state over a mesh axis while the weights stay replicated (ZeRO-1).
 
     Each device steps its slice of each leaf, and the new weights are gathered. A leaf
@@ -36,8 +34,9 @@ class ShardState(AbstractAround[State]):
         >>> opt = eqopt.ShardState(eqopt.AdamW(1e-3), "data")
     """
 
-    inner: AbstractOptimizer[Any]
     axis_name: str = eqx.field(static=True)
+
+    shares_state: ClassVar[bool] = True
 
     def __init__(self, inner: AbstractOptimizer[State] | OptaxLike, axis_name: str):
         self.inner = as_optimizer(inner)
@@ -73,18 +72,17 @@ class ShardState(AbstractAround[State]):
     def _split(self, tree: PyTree, params: Params) -> PyTree:
         return each(lambda x, weight: self._move(x, weight, True), tree, params)
 
-    def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
-        return self.inner._init(self._split(params, params), model, key)
+    def _whole(self, tree: PyTree, params: Params) -> PyTree:
+        return each(lambda x, weight: self._move(x, weight, False), tree, params)
 
-    def _apply(
-        self, grads: Updates, state: State, params: Params, call: Call
-    ) -> tuple[PyTree, State]:
+    def wrap(
+        self, grads: Updates, state: State, context: WrapperContext
+    ) -> tuple[Outcome, State]:
         # Or XLA would keep them split from one step of a compiled loop to the next.
-        params = each(lambda w: self._move(w, w, False), params)
-        results, state = self.inner._apply(
-            self._split(grads, params), state, self._split(params, params), call
-        )
-        return each(lambda x, w: self._move(x, w, False), results, params), state
+        params = self._whole(context._params, context._params)
+        grads = self._split(grads, params)
+        outcome = context._moved(grads, params=self._split(params, params)).run(grads)
+        return outcome._revised(lambda results: self._whole(results, params)), state
 
-    def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
-        return [Child(self.inner, state, params)]
+    def _init_inner(self, params: Params, model: PyTree, key: Array | None) -> OptState:
+        return self.inner._init(self._split(params, params), model, key)

@@ -98,7 +98,7 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
     def wrap(
         self, grads: Updates, state: SkipSpikesState, context: WrapperContext
     ) -> tuple[Outcome, SkipSpikesState]:
-        if context.extra.get("flush") is True:  # which brings no batch
+        if not context.extra.get("has_batch", True):  # a call from `flush`
             return context.run(grads), state
         objective = context.objective
         value = objective.value if objective.has("value") else 0.0

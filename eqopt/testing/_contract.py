@@ -20,10 +20,10 @@ from .._checkpoint.file import load, save
 from .._numerics.memory import fetched
 from .._numerics.trees import dotted, leaves, quoted, trainable, without
 from .._optax.bridge import OptaxLike, as_optimizer
-from .._protocol.node import within
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.slots import states_in
 from .._protocol.state import AbstractState, Role, fields_of
+from .._protocol.traits import within
 from .._typing import PyTree, checked, promoting
 from ..tree import l2_norm, tree_map_params
 from ._expect import (

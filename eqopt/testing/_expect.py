@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.trees import leaves, quoted
-from .._protocol.node import within
 from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.traits import within
 from .._typing import PyTree
 
 _REPORTERS = {"beartype", "equinox", "jax", "jaxtyping", "numpy", "optax"}

@@ -17,11 +17,11 @@ from .._inspect.describe import describe
 from .._inspect.loss_scale import loss_scale
 from .._inspect.metrics import metrics
 from .._numerics.trees import each, quoted, trainable
-from .._protocol.node import Child, within
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.slots import states_in
 from .._protocol.state import AbstractCountedState, AbstractState, Shared
-from .._protocol.walk import is_frozen, stages_by_leaf, walk
+from .._protocol.traits import within
+from .._protocol.walk import Child, is_frozen, stages_by_leaf, walk
 from .._surgery.replace import replace
 from .._typing import Params, PyTree, Updates
 from ._expect import Refusals, expect, values

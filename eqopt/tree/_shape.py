@@ -1,19 +1,16 @@
 """The shapes that an optimizer produces."""
 
-from typing import Protocol, runtime_checkable
+from typing import Any
 
 import equinox as eqx
 
+from .._protocol.optimizer import AbstractOptimizer
+from .._protocol.streams import weights_after
 from .._typing import PyTree, checked
 
 
-@runtime_checkable
-class _Optimizer(Protocol):
-    def _carry(self, params: PyTree) -> PyTree: ...
-
-
 @checked
-def output_shape(opt: _Optimizer, params: PyTree) -> PyTree:
+def output_shape(opt: AbstractOptimizer[Any], params: PyTree) -> PyTree:
     """The shapes and dtypes of `opt`'s updates for `params`, with nothing computed.
 
     Args:
@@ -28,5 +25,6 @@ def output_shape(opt: _Optimizer, params: PyTree) -> PyTree:
         [(3,), (3,)]
     """
     return eqx.filter_eval_shape(
-        lambda model: opt._carry(eqx.filter(model, eqx.is_inexact_array)), params
+        lambda model: weights_after(opt, eqx.filter(model, eqx.is_inexact_array)),
+        params,
     )

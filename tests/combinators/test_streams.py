@@ -44,7 +44,9 @@ def test_each_branch_gets_the_weights_and_a_state_of_its_own():
 
 def test_init_gives_each_stage_the_shapes_and_dtypes_that_it_meets():
     opt = Chain(
-        Reorder((0, 0)), Merge(lambda x, y: jnp.stack([x, 1j * y])), eqopt.Trace(0.9)
+        Reorder((0, 0)),
+        Merge(lambda *xs: 1j * jnp.array(xs, complex)),
+        eqopt.Trace(0.9),
     )
     trace = opt.init(jnp.ones(3))[2].trace
     shape = eqopt.tree.output_shape(opt, jax.ShapeDtypeStruct((3,), jnp.float32))

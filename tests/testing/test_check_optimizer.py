@@ -14,7 +14,7 @@ import eqopt
 from eqopt import extend
 from eqopt._numerics.trees import each
 from eqopt._protocol.call import Want
-from eqopt._protocol.optimizer import AbstractStage
+from eqopt._protocol.optimizer import AbstractOptimizer
 from eqopt.testing import check_optimizer
 
 
@@ -36,7 +36,7 @@ def rule(direction, rate=eqopt.NonNegative):
     return Broken(0.1)
 
 
-class TwoFaced(AbstractStage):
+class TwoFaced(AbstractOptimizer):
     def _init(self, params, model, key):
         return ()
 
@@ -45,7 +45,7 @@ class TwoFaced(AbstractStage):
         return call.emit(each(lambda g: -rate * g, grads), params), state
 
 
-class Widening(AbstractStage):
+class Widening(AbstractOptimizer):
     def _init(self, params, model, key):
         return jnp.zeros((), jnp.int32)
 
@@ -53,7 +53,7 @@ class Widening(AbstractStage):
         return call.emit(grads, params), state + 0.5
 
 
-class Unplaced(AbstractStage):
+class Unplaced(AbstractOptimizer):
     def _init(self, params, model, key):
         return jax.tree.map(lambda w: jnp.zeros(w.shape), params)
 

@@ -103,7 +103,9 @@ def test_wrong_arguments(options, message):
 def test_a_line_searchs_last_evaluation_starts_the_next_step(opt, reuses, x64):
     def loss(w):
         jax.debug.callback(lambda: calls.append(None))
-        return jnp.sum(jnp.logspace(-2, 0, 40) * abs(w["z"] - 1j - w["b"]) ** 2)
+        return jnp.sum(
+            jnp.logspace(-2, 0, 40) * abs(w["z"] - jax.lax.complex(w["b"], 1.0)) ** 2
+        )
 
     w, calls = {"z": jnp.zeros(40, complex), "b": jnp.ones(())}, []
     found, _, history = run(loss, w, opt, steps=30)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import eqopt
 from eqopt import extend
 from eqopt._precision.codec import compress, is_compressed, is_quantized, load, store
-from eqopt._protocol.optimizer import AbstractStage
+from eqopt._protocol.traits import is_stage
 
 from ..catalog import OPTIMIZERS
 from ..helpers import assert_close, problem, run, sampled
@@ -336,7 +336,7 @@ RULES = {
     type(stage).__name__: stage
     for opt in OPTIMIZERS.values()
     for stage in extend.within(opt)
-    if isinstance(stage, AbstractStage) and not stage.evaluates_loss
+    if is_stage(stage) and not stage.evaluates_loss
 } | {
     "centred": eqopt.RMSProp(1e-3, centered=True),
     "uncentred": eqopt.RMSProp(1e-3),

@@ -13,9 +13,10 @@ from ..._numerics.memory import copied
 from ..._numerics.trees import is_none
 from ..._optax.bridge import OptimizerLike, as_optimizer
 from ..._typing import PyTree, checked
-from ..flush import flush
+from ..carry import Carry
+from ..flush import flushed
 from ..loss import Loss
-from ..step import Logs, Trainer, check_trainable, split_pair
+from ..step import Logs, Trainer
 from .feed import Feed
 from .reports import Reports, progress_bar
 from .resume import RunFile
@@ -29,16 +30,14 @@ def _copy(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: copied(x) if eqx.is_array(x) else x, tree)
 
 
-def _begin(
-    trainer: Trainer, model: PyTree, state: PyTree, file: RunFile | None
-) -> tuple[PyTree, PyTree]:
-    """The model and the state to start from, in buffers that the steps may donate."""
-    fresh = trainer.init(model) if state is None else _copy(state)
+def _begin(trainer: Trainer, given: Carry, file: RunFile | None) -> Carry:
+    """What to start from, in buffers that the steps may donate."""
+    fresh = trainer.init(given.model) if given.state is None else _copy(given.state)
     saved, state = (None, fresh) if file is None else file.resume(fresh)
     own = jax.tree.map(
-        lambda x, y: _copy(y) if x is None else x, saved, model, is_leaf=is_none
+        lambda x, y: _copy(y) if x is None else x, saved, given.joined, is_leaf=is_none
     )
-    return own, state
+    return Carry.of(own, state)
 
 
 def _train(
@@ -159,14 +158,14 @@ def fit(
         raise ValueError("`validate_every` is given, but no `validate` to call.")
     feed, opt = Feed(batches, epochs, steps), as_optimizer(opt)
     trainer = Trainer(Loss(loss, has_aux, microbatches, weight, per_example), opt, key)
-    check_trainable(split_pair(model)[0])
+    (given := Carry.of(model, state)).check_trainable()
 
     file = None
     if checkpoint is not None:
-        file = RunFile(checkpoint, checkpoint_every, checkpoint_frozen, opt, model)
+        file = RunFile(checkpoint, checkpoint_every, checkpoint_frozen, opt, given)
     stepper = Stepper(
         trainer,
-        *_begin(trainer, model, state, file),
+        _begin(trainer, given, file),
         first := 0 if file is None else file.step,
         log_every,
     )
@@ -197,11 +196,11 @@ def fit(
             raise
         if file is not None:
             file.save(stepper)
-        trained, last = stepper.wait()
+        last = stepper.wait()
         # After the save, so that a run with more data goes on inside the window.
         if feed.has_ended:
-            trained, last = flush(opt, trained, last, **stepper.last_extra())
-        reports.at_end(trained, last)
+            last = flushed(opt, last, stepper.last_extra())
+        reports.at_end(last)
 
     if file is not None and state is not None and 0 < first == stepper.done:
         warnings.warn(
@@ -211,4 +210,4 @@ def fit(
         )
     elif shortfall := feed.shortfall(first):
         warnings.warn(shortfall, stacklevel=4)
-    return trained, last, stepper.history.arrays() | reports.validations()
+    return last.joined, last.state, stepper.history.arrays() | reports.validations()

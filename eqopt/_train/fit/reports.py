@@ -11,7 +11,8 @@ import numpy as np
 from ..._inspect.eval_params import eval_params
 from ..._protocol.optimizer import AbstractOptimizer
 from ..._typing import PyTree
-from ..step import Logs, join_pair, split_pair
+from ..carry import Carry
+from ..step import Logs
 from .faults import first_not_finite
 from .processes import from_all, to_host
 from .stepper import Stepper
@@ -72,13 +73,13 @@ class Reports:
         done, every = self.stepper.done, self.validate_every
         validates = every is not None and done % every == 0
         is_due = validates or done % self.log_every == 0
-        return is_due and self._report(*self.stepper.wait(), validates)
+        return is_due and self._report(self.stepper.wait(), validates)
 
     def between_epochs(self) -> bool:
-        return self.validate is not None and self._report(*self.stepper.wait(), True)
+        return self.validate is not None and self._report(self.stepper.wait(), True)
 
-    def at_end(self, model: PyTree, state: PyTree) -> None:
-        self._report(model, state, True)
+    def at_end(self, carry: Carry) -> None:
+        self._report(carry, True)
 
     def validations(self) -> Logs:
         """The history's entries for the results of `validate`."""
@@ -89,26 +90,30 @@ class Reports:
         steps = np.array(list(self._results), int)
         return {"validation": results, "validation_step": steps}
 
-    def _report(self, model: PyTree, state: PyTree, validates: bool) -> bool:
+    def _report(self, carry: Carry, validates: bool) -> bool:
         done, logs = self.stepper.done, dict(self.stepper.history.last)
         validate = self.validate if validates and done not in self._results else None
         if not logs or (self._shown == done and validate is None):
             return False
         self._shown = logs["step"] = done
         self.show(logs)
-        self._check_progress(model)
+        self._check_progress(carry)
         if validate is not None:
-            weights, layers = split_pair(model)
-            layers = jax.tree.map(lambda x: x, layers)  # a State is spent once set
-            result = validate(join_pair(eval_params(self.opt, state, weights), layers))
+            weights = eval_params(self.opt, carry.state, carry.model)
+            layers = jax.tree.map(lambda x: x, carry.layers)  # spent once it is set
+            result = validate(Carry(weights, layers, None).joined)
             result = jax.tree.map(lambda x: np.array(to_host(x)), result)
             logs["validation"] = self._results[done] = result
         # A logger that serves as the callback may return anything.
-        answer = None if self.callback is None else self.callback(model, state, logs)
+        answer = (
+            None
+            if self.callback is None
+            else self.callback(carry.joined, carry.state, logs)
+        )
         ends = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
         return any(from_all(ends))
 
-    def _check_progress(self, model: PyTree) -> None:
+    def _check_progress(self, carry: Carry) -> None:
         stepper, patience = self.stepper, self.patience
         if stepper.history.last.get("skipped_in_a_row", 0) >= patience:
             problem = "were all skipped"
@@ -116,9 +121,9 @@ class Reports:
             problem = "all had a loss that was not finite"
         else:
             return
-        if fault := first_not_finite(model, model, self.start):
+        if fault := first_not_finite(carry.joined, carry.joined, self.start):
             problem += f". In the model, {fault}"
-        elif fault := first_not_finite(stepper.last_gradient(), split_pair(model)[0]):
+        elif fault := first_not_finite(stepper.last_gradient(), carry.model):
             problem += f". In the last gradient, {fault}"
         raise FloatingPointError(
             f"Stopped at step {stepper.done}: the last {patience} steps {problem}. Look"

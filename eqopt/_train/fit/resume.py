@@ -15,8 +15,9 @@ from ..._checkpoint.file import load, save
 from ..._numerics.trees import leaves, trainable, without
 from ..._protocol.optimizer import AbstractOptimizer
 from ..._typing import PyTree
-from ..flush import flush
-from ..step import join_pair, read_paths, split_pair
+from ..carry import Carry
+from ..flush import flushed
+from ..step import read_paths
 from .faults import first_not_finite
 from .processes import from_all, is_split, to_host
 from .stepper import Stepper
@@ -35,21 +36,20 @@ class RunFile:
         every: int,
         has_frozen: bool,
         opt: AbstractOptimizer[Any],
-        model: PyTree,
+        start: Carry,
     ):
         self.path: Path = local_path(path, "checkpoint")
         self.every: int = every
         self.step: int = 0
-        self._opt, self._start, self._omitted = opt, model, set()
+        self._opt, self._start, self._omitted = opt, start.joined, set()
         if not has_frozen:
-            weights = split_pair(model)[0]
+            weights = start.model
             read = read_paths(opt, eqx.filter_eval_shape(opt.init, weights), weights)
             self._omitted = leaves(trainable(weights)).keys() - read
 
-    def _contents(self, model: PyTree, state: PyTree, step: int) -> dict[str, Any]:
-        weights, layers = split_pair(model)
-        model = join_pair(without(weights, self._omitted), layers)
-        return {"model": model, "state": state, "step": np.array(step, np.int64)}
+    def _contents(self, carry: Carry, step: int) -> dict[str, Any]:
+        model = carry._replace(model=without(carry.model, self._omitted)).joined
+        return {"model": model, "state": carry.state, "step": np.array(step, np.int64)}
 
     def resume(self, state: PyTree) -> tuple[PyTree, PyTree]:
         """The saved model, with holes for what is not saved, and the state to use."""
@@ -59,7 +59,7 @@ class RunFile:
             model = jax.tree.map(
                 lambda x: jnp.asarray(x) if eqx.is_array(x) else x, self._start
             )
-            run = load(self.path, self._contents(model, state, 0))
+            run = load(self.path, self._contents(Carry.of(model, state), 0))
             self.step = int(run["step"])
         if len(set(steps := from_all(self.step))) > 1:
             raise ValueError(
@@ -79,10 +79,10 @@ class RunFile:
             ) from None
 
     def save(self, stepper: Stepper) -> None:
-        (model, state), step = stepper.wait(), stepper.done
+        carry, step = stepper.wait(), stepper.done
         if step == self.step:
             return
-        if fault := self._fault(model, state, stepper.last_extra()):
+        if fault := self._fault(carry, stepper.last_extra()):
             raise FloatingPointError(
                 f"Stopped at step {step}: {fault}, so {self.path} was left as it was. "
                 "Wrap the optimizer in `ApplyIfFinite` to skip bad steps."
@@ -93,18 +93,19 @@ class RunFile:
             gathered = to_host(x) if is_split(x) else x
             return gathered if is_writer else None
 
-        contents = jax.tree.map(whole, self._contents(model, state, step))
+        contents = jax.tree.map(whole, self._contents(carry, step))
         if is_writer:
             save(self.path, contents)
         from_all(step)  # none may end before the file is whole
         self.step = step
 
-    def _fault(self, model: PyTree, state: PyTree, extra: Any) -> str | None:
+    def _fault(self, carry: Carry, extra: Any) -> str | None:
+        model = carry.joined
         if fault := first_not_finite(model, model, self._start):
             return fault
         # A state may log a NaN, or hold one that a guard will drop: see what it does.
-        if fault := first_not_finite(state, split_pair(model)[0]):
-            ended, _ = flush(self._opt, model, state, **extra)
+        if fault := first_not_finite(carry.state, carry.model):
+            ended = flushed(self._opt, carry, extra).joined
             if first_not_finite(ended, model, self._start):
                 return f"in the optimizer's state, {fault}"
         return None

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from ..._numerics.packed import Packed, pack
 from ..._typing import PyTree
+from ..carry import Carry
 from ..step import Trainer
 from .history import History
 from .processes import to_host
@@ -32,9 +33,9 @@ _MAX_SECONDS = 0.2  # for which a signal may have to wait
 def _advance(
     carry: Packed, trainer: Packed, batch: Packed, index: Array
 ) -> tuple[Packed, Packed]:
-    own, (model, state) = trainer.unpack(), carry.unpack()
-    new = own.step(model, state, own.inputs(batch.unpack(), index), {})
-    return pack((new.model, new.state)), pack(own.logs(state, new))
+    own, old = trainer.unpack(), carry.unpack()
+    new = own.step(old, own.inputs(batch.unpack(), index), {})
+    return pack(new.carry), pack(own.logs(old.state, new))
 
 
 _one = jax.jit(_advance, donate_argnums=0)
@@ -85,13 +86,11 @@ class Stepper:
         done: The number of the last step that was asked for.
     """
 
-    def __init__(
-        self, trainer: Trainer, model: PyTree, state: PyTree, done: int, span: int
-    ):
+    def __init__(self, trainer: Trainer, carry: Carry, done: int, span: int):
         """`span` is how many steps usually pass between calls of `wait`."""
         self.done: int = done
         self.history: History = History()
-        self._trainer, self._carry = pack(trainer), pack((model, state))
+        self._trainer, self._carry = pack(trainer), pack(carry)
         # Processes would have to agree on the length of each call.
         loops = jax.process_count() == 1 and _nbytes(self._carry) <= _MAX_BYTES
         # Not 1, for which XLA would compile another body.
@@ -125,7 +124,7 @@ class Stepper:
         if len(self._queue) >= min(self._capacity, self._limit):
             self._run_queue()
 
-    def wait(self) -> tuple[PyTree, PyTree]:
+    def wait(self) -> Carry:
         """The model and the state after all steps, valid until the next is taken."""
         self._run_queue()
         self._read()
@@ -141,9 +140,8 @@ class Stepper:
         """The gradient on the last batch, at the present weights."""
 
         @eqx.filter_jit
-        def gradient(own: Trainer, carry: Any, args: Any, index: Any) -> PyTree:
-            model, state = carry
-            return own.step(model, state, own.inputs(args, index), {}).grad
+        def gradient(own: Trainer, carry: Carry, args: Any, index: Any) -> PyTree:
+            return own.step(carry, own.inputs(args, index), {}).grad
 
         index = np.array(self.done - 1, np.uint32)
         return gradient(self._trainer.unpack(), self.wait(), self._last.unpack(), index)
