@@ -33,7 +33,6 @@ from ._model.masks import Mask, chosen
 from ._numerics.trees import leaves, only, trainable
 from ._optax.bridge import OptimizerLike, to_optax
 from ._protocol.optimizer import AbstractOptimizer
-from ._protocol.state import upgraded
 from ._typing import KeyPath, PyTree, checked, promoting
 from ._wrappers import apply_if_finite as _finite
 from ._wrappers import conditional as _conditional
@@ -115,7 +114,9 @@ def _transformation(
     ) -> tuple[PyTree, Any]:
         updates, state = _arrays(updates), _arrays(state, int | float)
         if ours is not None and isinstance(state, theirs):
-            state = upgraded(ours(**state._asdict()))
+            state = ours(**state._asdict())
+            if ours is _multi_steps.MultiStepsState:
+                state = _multi_steps.with_totals(state)
         params = _as_wide_as(updates, _arrays(params))
         updates, state = opt.update(updates, state, params, **extra_args)
         return updates, outward(state)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._numerics.arrays import cast_like, widen, zeros_like
 from .._numerics.trees import each, is_none, unzip
-from .._protocol.state import Remainder
+from .._protocol.state import Precise
 from .._typing import OptState, Params, PyTree
 from .rounding import round_nearest
 from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
@@ -19,7 +19,7 @@ from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 class KahanState(AbstractWriteState):
     """The state of `Kahan`. `compensation` is what each 16-bit weight lacks."""
 
-    compensation: Remainder
+    compensation: Precise
     inner_state: OptState
 
 

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from .._numerics.arrays import cast_like, widen
 from .._numerics.trees import each
-from .._protocol.state import Remainder
+from .._protocol.state import Precise
 from .._typing import OptState, Params, PyTree
 from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 
@@ -14,7 +14,7 @@ from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 class MasterWeightsState(AbstractWriteState):
     """The state of `MasterWeights`. `master` has the 16-bit weights in float32."""
 
-    master: Remainder
+    master: Precise
     inner_state: OptState
 
 

@@ -17,10 +17,10 @@ from typing import (
 )
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._numerics.piece import cut
 from .._numerics.trees import path_names
 from .._typing import KeyPath, Params, PyTree
 
@@ -48,15 +48,12 @@ class Declaration:
         is_compressible: Whether it is safe to compress, or a function of the state.
         optimizer: For an inner state, the field of the stage that holds its optimizer.
         group: The name under which the tools show that optimizer.
-        upgrade: For a field that format version 1 lacks, its value given the others,
-            or `None` for zeros.
     """
 
     role: Role = Role.LIKE_WEIGHTS
     is_compressible: bool | Callable[[Any], bool] = False
     optimizer: str = "inner"
     group: str | None = None
-    upgrade: Callable[[Any], Any] | None = None
 
 
 PLAIN = Declaration(is_compressible=True)
@@ -87,8 +84,6 @@ Inner: TypeAlias = Annotated[PyTree, Declaration(Role.INNER)]
 """The state of a wrapper's `inner`, in a field that is not named `inner_state`."""
 Accumulator: TypeAlias = Annotated[PyTree, Declaration(Role.ACCUMULATOR)]
 """A wrapper's tree like the weights, which it can read and write compressed."""
-Remainder: TypeAlias = Annotated[PyTree, Declaration(upgrade=lambda state: None)]
-"""What a careful write keeps. Format version 1 lacks it inside an Optax chain."""
 
 
 def precise_if(condition: Callable[[Any], bool]) -> Any:
@@ -120,9 +115,6 @@ class AbstractEncoded(eqx.Module):
     scales: eqx.AbstractVar[Array]
 
 
-State = TypeVar("State", bound=AbstractState)
-
-
 @functools.cache
 def declarations(cls: type[AbstractState]) -> dict[str, Declaration]:
     """What each field of a state is, by name."""
@@ -143,16 +135,6 @@ def fields_of(state: Any, *roles: Role) -> dict[str, Any]:
     """The fields of `state` that have one of these roles, by name."""
     declared = declarations(type(state)) if isinstance(state, AbstractState) else {}
     return {key: getattr(state, key) for key, x in declared.items() if x.role in roles}
-
-
-def upgraded(state: State) -> State:
-    """A state of format version 1, with the fields that were added since."""
-    added = {
-        name: declared.upgrade(state)
-        for name, declared in declarations(type(state)).items()
-        if declared.upgrade is not None
-    }
-    return dataclasses.replace(state, **added) if added else state
 
 
 class AbstractCountedState(AbstractState):
@@ -177,12 +159,6 @@ class CountState(AbstractCountedState):
     """The state of a stage that remembers nothing else."""
 
 
-def _unknown(state: Any) -> Params:
-    """NaN, from which no weight is found to differ."""
-    copy, *_ = fields_of(state, Role.COPY).values()
-    return jax.tree.map(lambda x: x * jnp.nan, copy)
-
-
 class AbstractAnchoredState(AbstractState):
     """The state of a wrapper that has a `Copy`. The library fills in the rest.
 
@@ -190,9 +166,7 @@ class AbstractAnchoredState(AbstractState):
         anchor: The weights as the last step left them, which is how an edit shows.
     """
 
-    anchor: Annotated[Params, Declaration(upgrade=_unknown)] = eqx.field(
-        default=None, kw_only=True
-    )
+    anchor: Annotated[Params, Declaration()] = eqx.field(default=None, kw_only=True)
 
 
 def zero_count() -> Int[Array, ""]:
@@ -213,6 +187,6 @@ def start_of(state: AbstractCountedState, names: tuple[str, ...]) -> Any:
 
 def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, ""]:
     """How often the stage has run since the leaf at `path` joined it."""
-    return (
-        state.count - start_of(state, path_names(path)) if state.start else state.count
-    )
+    if not state.start:
+        return state.count
+    return state.count - cut({path: start_of(state, path_names(path))})[path]

@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .._numerics.fingerprint import Fingerprint
 from .._numerics.norm import norm
 from .._numerics.packed import Packed, pack
 from .._numerics.trees import leaves, quoted
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._typing import PyTree, checked
 from .carry import Carry
-from .fingerprint import Fingerprint
 from .loss import Loss
 from .step import Logs, Trainer
 

@@ -16,6 +16,7 @@ from .._bases.outcome import unscaled
 from .._inspect.loss_scale import find_scale
 from .._inspect.metrics import metrics
 from .._numerics.arrays import widen
+from .._numerics.fingerprint import Fingerprint
 from .._numerics.norm import norm
 from .._numerics.packed import Packed, pack
 from .._numerics.trees import leaves, nodes, trainable
@@ -28,7 +29,6 @@ from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
 from .._typing import KeyPath, PyTree
 from .carry import Carry, is_layers
-from .fingerprint import Fingerprint
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
 from .reading import check_reading

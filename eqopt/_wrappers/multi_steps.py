@@ -1,7 +1,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from .._numerics.scalars import scalar
 from .._numerics.trees import dotted, is_none
 from .._precision.codec import Stored, is_compressed, load, store
 from .._precision.rounding import fold
-from .._protocol.state import Accumulator, Declaration, Role, upgraded
+from .._protocol.state import Accumulator
 from .._protocol.windows import Window, any_open, windows
 from .._typing import KeyPath, PyTree
 from ..extend import (
@@ -34,24 +34,6 @@ from ..extend import (
     zeros_like,
 )
 from ._predicate import as_predicate
-
-
-def _no_value(state: "MultiStepsState") -> Array:
-    return scalar(0, eqx.filter(state.acc_grads, eqx.is_inexact_array))
-
-
-def _no_count(state: "MultiStepsState") -> Array:
-    return jnp.zeros_like(state.mini_step)
-
-
-def _no_weight(state: "MultiStepsState") -> Array:
-    return _no_value(state) - 1
-
-
-# What format version 1 lacks, and Optax's state too.
-_Value: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_value)]
-_Weight: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_weight)]
-_Count: TypeAlias = Annotated[Any, Declaration(Role.SHARED, upgrade=_no_count)]
 
 
 class MultiStepsState(AbstractState):
@@ -76,11 +58,25 @@ class MultiStepsState(AbstractState):
     acc_grads: Accumulator
     skip_state: Shared[PyTree] = ()
     _: KW_ONLY
-    acc_value: _Value = None
-    acc_weight: _Weight = None
-    value_weight: _Value = None
-    skipped: _Count = None
-    skipped_in_a_row: _Count = None
+    acc_value: Shared[Any] = None
+    acc_weight: Shared[Any] = None
+    value_weight: Shared[Any] = None
+    skipped: Shared[Any] = None
+    skipped_in_a_row: Shared[Any] = None
+
+
+def with_totals(state: MultiStepsState) -> MultiStepsState:
+    """`state` with the first values of the fields that Optax's lacks."""
+    zero = scalar(0, eqx.filter(state.acc_grads, eqx.is_inexact_array))
+    none = jnp.zeros_like(state.mini_step)
+    return dataclasses.replace(
+        state,
+        acc_value=zero,
+        acc_weight=zero - 1,
+        value_weight=zero,
+        skipped=none,
+        skipped_in_a_row=none,
+    )
 
 
 class MultiSteps(AbstractWrapper[MultiStepsState]):
@@ -138,7 +134,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
                 self.should_skip_update_fn, acc_grads, zero_count(), context.weights
             )
             skip_state = jax.tree.map(jnp.zeros_like, shapes)
-        return upgraded(
+        return with_totals(
             MultiStepsState(
                 zero_count(), zero_count(), inner_state, acc_grads, skip_state
             )

@@ -85,7 +85,7 @@ def test_the_key_is_split_among_the_stages():
         (lambda: Parallel(SGD(1.0), SGD(1.0)), "Parallel takes 2"),
         (lambda: Reorder((0, 2), n_in=2), "Reorder: index 2"),
         (lambda: Reorder((0, -1)), "Reorder: index -1"),
-        (lambda: eqopt.ApplyIfFinite(Reorder((0, 0))), "Reorder has 1 and 2"),
+        (lambda: eqopt.ApplyIfFinite(Reorder((0, 0))), "around Reorder.*one stream"),
         (lambda: Chain(eqopt.EMA(SGD(1.0)), Scale(1.0)), "Make EMA the last stage"),
         (lambda: Parallel(eqopt.Kahan(SGD(1.0))), "Put Kahan around the whole"),
     ],

@@ -121,22 +121,21 @@ def stateful(model, x, layers):
     return jnp.sum(y**2), layers
 
 
-@pytest.mark.parametrize("from_pair", [False, True])
-def test_the_layers_state_is_advanced_and_not_trained(from_pair):
+def test_the_layers_state_is_advanced_and_not_trained():
     opt, x, pair = eqopt.AdamW(0.1, weight_decay=0.5), f32([1, 2]), spectral()
     model, layers = spectral()
     grads, layers = eqx.filter_grad(stateful, has_aux=True)(model, x, layers)
     expected = opt.step(grads, model, opt.init(model))[0], layers
-    state = opt.init(pair if from_pair else pair[0])
+    state = opt.init(pair[0])
     assert_close(make_step(stateful, opt)(pair, state, x)[0], expected, 1e-5)
 
 
-def test_a_loss_may_take_the_pair_whole():
-    opt, pair = eqopt.AdamW(0.1, weight_decay=0.5), spectral()
-    step = make_step(lambda pair, x: stateful(pair[0], x, pair[1])[0], opt)
-    (model, layers), _, _ = step(pair, opt.init(pair), f32([1, 2]))
-    before = spectral()
-    assert eqx.tree_equal(layers, before[1]) and not eqx.tree_equal(model, before[0])
+def test_the_pair_is_not_for_the_loss_or_for_init():
+    opt, pair, x = eqopt.Adam(0.1), spectral(), f32([1, 2])
+    with pytest.raises(TypeError, match="take the state as its last positional"):
+        make_step(lambda model, x: model(x).sum(), opt)(pair, opt.init(pair[0]), x)
+    with pytest.raises(ValueError, match="from the model alone"):
+        make_step(stateful, opt)(pair, opt.init(pair), x)
 
 
 @pytest.mark.filterwarnings('ignore:"seed" is deprecated')  # within Optax 0.2.6

@@ -87,20 +87,22 @@ def test_without_a_loss_scale_it_is_one():
 
 
 @pytest.mark.parametrize(
-    ("opt", "message"),
+    ("build", "message"),
     [
-        (eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), SCALED), "ClipByGlobalNorm is out"),
-        (eqopt.Chain(SCALED, eqopt.Trace(0.9)), "Trace is outside"),
-        (eqopt.Route((A, SCALED), default=SGD), "SGD is outside"),
-        (eqopt.Route((A, SCALED), default=SCALED), "2 LossScales"),
-        (eqopt.ApplyIfFinite(SCALED), "hide overflows"),
-        (eqopt.MultiSteps(SCALED, 2, True, eqopt.skip_not_finite), "hide overflows"),
+        (lambda: eqopt.Chain(eqopt.Clip(1.0), SCALED), "Clip cannot go outside"),
+        (lambda: eqopt.Chain(SCALED, eqopt.Trace(0.9)), "Trace cannot go outside"),
+        (lambda: eqopt.Route((A, SCALED), default=SGD), "SGD cannot go outside"),
+        (lambda: eqopt.Route((A, SCALED), default=SCALED), "LossScale cannot go out"),
+        (lambda: eqopt.ApplyIfFinite(SCALED), "hide overflows"),
+        (
+            lambda: eqopt.MultiSteps(SCALED, 2, True, eqopt.skip_not_finite),
+            "hide overflows",
+        ),
     ],
 )
-def test_a_misplaced_loss_scale_is_refused(opt, message):
-    w = {"a": jnp.ones(()), "b": jnp.ones(())}
+def test_a_misplaced_loss_scale_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
-        eqopt.make_step(tiny, opt)(w, opt.init(w))
+        build()
 
 
 @pytest.mark.parametrize(

@@ -44,5 +44,5 @@ def test_fit_logs_norms_that_are_renewed_now_and_then(capsys):
 
 
 def test_it_refuses_to_see_scaled_gradients():
-    with pytest.raises(ValueError, match="Put LossScale outside"):
+    with pytest.raises(ValueError, match="Put LossScale around"):
         Monitor(eqopt.LossScale(SGD(0.1)))

@@ -15,7 +15,7 @@ import jax.core
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from .._numerics.packed import Packed, pack
+from .packed import Packed, pack
 
 
 def _of_value(x: Any) -> Hashable:
