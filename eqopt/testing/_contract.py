@@ -1,9 +1,7 @@
-"""The contract, a function for each point. Those about composition are apart."""
+"""The contract, a function for each point. Sharding and composition are apart."""
 
-import contextlib
 import dataclasses
 import functools
-import math
 import pathlib
 import tempfile
 from collections.abc import Collection
@@ -13,11 +11,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from .._checkpoint.file import load, save
-from .._numerics.memory import fetched
 from .._numerics.trees import dotted, leaves, quoted, trainable, without
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.optimizer import AbstractOptimizer
@@ -25,7 +21,7 @@ from .._protocol.slots import states_in
 from .._protocol.state import AbstractState, Role, fields_of
 from .._protocol.traits import within
 from .._typing import PyTree, checked, promoting
-from ..tree import l2_norm, tree_map_params
+from ..tree import l2_norm
 from ._expect import (
     Refusals,
     expect,
@@ -38,6 +34,7 @@ from ._expect import (
 )
 from ._laws import any_layout, nothing_lost, one_batch, true_model
 from ._problem import (
+    STEPS,
     Loss,
     advance,
     batch,
@@ -48,9 +45,9 @@ from ._problem import (
     randomized,
     train,
 )
+from ._sharding import sharding
 
 Optimizer = AbstractOptimizer[Any]
-STEPS = range(4)
 LATER = range(4, 36)
 # Square, since the eigenvectors of a rank-deficient factor differ between runs.
 DEFAULT = {"matrix": np.zeros((4, 4)), "vector": np.zeros(4)}
@@ -220,20 +217,43 @@ def _extremes(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
 
 
 def _hypergradients(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
-    """gradients with respect to hyperparameters are finite"""
+    """gradients with respect to hyperparameters are finite, and predict the loss"""
     numbers, rest = eqx.partition(
         opt, lambda x: isinstance(x, float) or eqx.is_inexact_array(x)
     )
+    paths, structure = list(leaves(numbers)), jax.tree.structure(numbers)
+    given = [jnp.asarray(x) for x in jax.tree.leaves(numbers)]
     losses = _stack(*(batch(model, seed, min(seed, 1)) for seed in STEPS))
 
-    def final(numbers: PyTree) -> Array:
-        opt = eqx.combine(numbers, rest)
+    @jax.jit
+    @jax.value_and_grad
+    def final(numbers: list[Array]) -> Array:
+        opt = eqx.combine(structure.unflatten(numbers), rest)
         weights = _scan(opt, model, opt.init(model), losses)
         return batch(model, 0)(eqx.combine(weights, model))
 
-    if jax.tree.leaves(numbers):
-        with refusals.allowing("hypergradients"):
-            expect_finite(jax.jit(jax.grad(final))(numbers), "the hypergradient")
+    with refusals.allowing("hypergradients"):
+        value, slopes = final(given)
+        expect_finite(structure.unflatten(slopes), "the hypergradient")
+        is_zero = not any(slope.any() for slope in slopes)
+        for i, (path, x) in enumerate(zip(paths, given, strict=True)):
+            # A rule may hold its preconditioner constant, or round its state, so the
+            # slopes of other hyperparameters need only not all be zero.
+            if not is_zero and "learning_rate" not in dotted(path):
+                continue
+            nudge = x / 100
+            up, down = (
+                final([*given[:i], y, *given[i + 1 :]])[0]
+                for y in (x + nudge, x - nudge)
+            )
+            low, high = sorted([float(up - value), float(value - down)])
+            predicted = float(jnp.vdot(slopes[i], nudge).real)
+            slack = abs(predicted) / 4 + 1e-5 * abs(float(value))
+            expect(
+                not (predicted < low - slack or predicted > high + slack),
+                f"1% more of {quoted(path)} changes the loss by {up - value:.2g}, but "
+                f"the hypergradient predicts {predicted:.2g}",
+            )
 
 
 def _checkpoints(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
@@ -246,47 +266,6 @@ def _checkpoints(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     unbroken = train(opt, middle, STEPS, state)
     resumed = train(opt, restored, STEPS, restored_state)
     expect_close(resumed, unbroken, "the resumed and the unbroken run differ", tol=0)
-
-
-def _sharded(model: PyTree, mesh: jax.sharding.Mesh) -> PyTree:
-    def place(x: Array) -> Array:
-        pairs = zip(x.shape, mesh.shape.items(), strict=False)
-        spec = (name if size % n == 0 else None for size, (name, n) in pairs)
-        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
-
-    return eqx.combine(jax.tree.map(place, trainable(model)), model)
-
-
-def _sharding(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
-    """state lies where its weight does, and a sharded run equals a plain one"""
-    if jax.local_device_count() < 2:
-        return
-    expected, _ = train(opt, model, STEPS)
-    n = min(jax.local_device_count() // 2, 2)
-
-    def expect_placed(x: Array, weight: Array) -> None:
-        same = x.shape != weight.shape or x.sharding.is_equivalent_to(
-            weight.sharding, x.ndim
-        )
-        expect(same, f"on {kind.name} axes, {weight.sharding} becomes {x.sharding}")
-
-    for kind, shape in (AxisType.Auto, (2 * n,)), (AxisType.Explicit, (2, n)):
-        devices = jax.local_devices()[: math.prod(shape)]
-        mesh = jax.make_mesh(
-            shape, ("x", "y")[: len(shape)], (kind,) * len(shape), devices=devices
-        )
-        start = _sharded(model, mesh)
-        is_explicit = kind is AxisType.Explicit
-        with jax.set_mesh(mesh) if is_explicit else contextlib.nullcontext():
-            states = [opt.init(start), eqx.filter_jit(opt.init)(start)]
-            new, state = start, states[0]
-            for seed in STEPS:
-                loss = _sharded(batch(model, seed), mesh)
-                new, state = advance(opt, new, state, loss)
-            jax.tree.map(expect_placed, trainable(new), trainable(start))
-            for each in *states, state:
-                tree_map_params(opt, expect_placed, fetched(each), trainable(start))
-        expect_close(new, expected, f"on {kind.name} axes, the run differs")
 
 
 class _OtherState(AbstractState):
@@ -341,10 +320,11 @@ def check_optimizer(
     3. float16, bfloat16, float64, complex, and float32 gradients for 16-bit weights.
     4. The state keeps its structure and dtypes, can be donated, and compiles once.
     5. Zero, tiny and huge gradients leave all finite, and later steps still learn.
-    6. Gradients with respect to hyperparameters are finite, also at a zero gradient.
+    6. Gradients with respect to hyperparameters are finite, also at a zero gradient,
+       and the learning rate's agrees with finite differences.
     7. A saved and restored run continues bit for bit.
-    8. State has its weight's sharding, and a sharded run equals a plain one. This needs
-       several devices: on a CPU, set `jax_num_cpu_devices` to 4 before using JAX.
+    8. State has its weight's sharding. With one device, a sharded step is traced. With
+       several (on a CPU, set `jax_num_cpu_devices`), a sharded run equals a plain one.
     9. A wrong call fails at once, and names the leaf or the argument.
     10. Inside each wrapper, the loss is about the same data as the gradients.
     11. An edit to the weights between steps survives the next step.
@@ -378,7 +358,7 @@ def check_optimizer(
         _extremes,
         _hypergradients,
         _checkpoints,
-        _sharding,
+        sharding,
         _mistakes,
         one_batch,
         true_model,

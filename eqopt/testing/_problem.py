@@ -16,6 +16,8 @@ from .._numerics.trees import trainable
 from .._protocol.optimizer import AbstractOptimizer
 from .._typing import PyTree
 
+STEPS = range(4)
+
 
 def holding(dtype: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which JAX can make arrays of `dtype`."""

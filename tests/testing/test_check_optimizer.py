@@ -16,6 +16,7 @@ from eqopt._numerics.trees import each
 from eqopt._protocol.call import Want
 from eqopt._protocol.optimizer import AbstractOptimizer
 from eqopt.testing import check_optimizer
+from tests.catalog import OPTIMIZERS
 
 
 def rule(direction, rate=eqopt.NonNegative):
@@ -142,6 +143,43 @@ BROKEN = [
 def test_a_broken_optimizer_is_caught(point, opt, words):
     with pytest.raises(AssertionError, match=f"point {point} .*{words}"):
         check_optimizer(opt, points=[point])
+
+
+class Detached(extend.AbstractWrapper):
+    """Passes on only `share` of each derivative of its step."""
+
+    share: float = eqx.field(static=True)
+
+    owns_weights = True
+
+    def wrap(self, grads, state, context):
+        def detach(x):
+            return self.share * x + (1 - self.share) * jax.lax.stop_gradient(x)
+
+        outcome = context.run(grads)
+        return outcome.with_weights(each(detach, outcome.weights)), state
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        Detached(eqopt.SGD(0.1), 0.0),
+        Detached(eqopt.SGD(0.1), 0.5),
+        Detached(eqopt.Chain(eqopt.Scale(-0.1)), 0.0),
+    ],
+    ids=["zero", "half", "no learning rate"],
+)
+def test_a_hypergradient_that_is_finite_but_wrong_is_caught(opt):
+    with pytest.raises(AssertionError, match="point 6 .*changes the loss by"):
+        check_optimizer(opt, points=[6])
+
+
+def test_sharding_is_checked_on_one_device_too(monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    with pytest.raises(AssertionError, match="point 8 .*becomes"):
+        check_optimizer(Unplaced(), points=[8])
+    for name in "AdamW", "Muon", "MultiSteps-skip", "Offload":
+        check_optimizer(OPTIMIZERS[name], points=[8])
 
 
 def real_only(on_complex):
