@@ -27,6 +27,10 @@ from .header import (
 )
 
 
+class Misfit(ValueError):
+    """What was saved has other classes or arrays than `like`."""
+
+
 class Saved(NamedTuple):
     """A saved tree.
 
@@ -40,10 +44,23 @@ class Saved(NamedTuple):
     get: Callable[[str], np.ndarray]
 
 
+def header_at(header: Header, prefix: str) -> Header:
+    """The header of the tree at `prefix`."""
+    return {
+        kind: {
+            name.removeprefix(prefix).removeprefix("." if prefix else ""): x
+            for name, x in facts.items()
+            if is_under(name, prefix)
+        }
+        for kind, facts in header.items()
+    }
+
+
 def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
     """The tree at `prefix`, without what falls in the holes of `like`."""
-    names = [name for facts in saved.header.values() for name in facts]
-    if not any(is_under(name, prefix) for name in names):
+    header = header_at(saved.header, prefix)
+    if not any(header.values()):
+        names = (name for facts in saved.header.values() for name in facts)
         tops = sorted({name.partition(".")[0] for name in names} - {""})
         raise ValueError(
             f"`prefix` is {prefix!r}, but {saved.source} has nothing there. Its paths "
@@ -57,17 +74,13 @@ def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
         parts = name.split(".")
         return holes.isdisjoint(".".join(parts[: n + 1]) for n in range(len(parts)))
 
-    def inside(facts: dict[str, Any]) -> dict[str, Any]:
-        found = {
-            name.removeprefix(prefix).removeprefix("." if prefix else ""): x
-            for name, x in facts.items()
-            if is_under(name, prefix)
-        }
-        return {name: x for name, x in found.items() if is_wanted(name)}
-
+    wanted = {
+        kind: {name: x for name, x in facts.items() if is_wanted(name)}
+        for kind, facts in header.items()
+    }
     return Saved(
         saved.source,
-        {kind: inside(facts) for kind, facts in saved.header.items()},
+        wanted,
         lambda name: saved.get(".".join(filter(None, (prefix, name)))),
     )
 
@@ -124,7 +137,7 @@ def fitted(saved: Saved, like: PyTree) -> PyTree:
     """`as_saved`, which must then have the saved classes and arrays."""
     like = as_saved(saved.header, like)
     if found := differences(saved.header, like):
-        raise ValueError(
+        raise Misfit(
             listed(f"{saved.source} does not fit `like`:", found)
             + "\nBuild `like` as the saved tree was built. To change the model or the "
             "optimizer, load first and then call `eqopt.migrate`."

@@ -2,15 +2,17 @@
 
 from ..._typing import PyTree
 from .. import reading
+from ..added import SINCE_VERSION_2, missing_fields, with_fields, without_fields
 from .compressed import as_compressed, widened
-from .fields import missing_fields, with_fields, without_fields
+from .fields import IN_VERSION_2
 from .layouts import reread
 
 VERSION = "1"
 
 
 def read(saved: reading.Saved, like: PyTree) -> PyTree:
-    missing = missing_fields(saved.header, like)
+    missing = missing_fields(saved.header, like, IN_VERSION_2)
+    missing |= missing_fields(saved.header, like, SINCE_VERSION_2)
     saved = reread(saved, like, missing)
     like = reading.as_saved({"groups": {}} | saved.header, like)
     stored = old = without_fields(like, missing)
