@@ -123,9 +123,9 @@ def test_a_complex_weight_is_two_real_ones(opt):
     ids=type,
 )
 def test_a_complex_gradient_is_squared_by_its_modulus(opt):
-    w, g, phase = jnp.zeros(2), f32([1, -2]), np.complex64(0.6 + 0.8j)
-    expected = phase * run(opt, w, [g] * 3)[0]
-    assert_close(run(opt, phase * w, [phase * g] * 3)[0], expected)
+    g, phase = np.float32([1, -2]), np.complex64(0.6 + 0.8j)
+    expected = phase * np.asarray(run(opt, jnp.zeros(2), [g] * 3)[0])
+    assert_close(run(opt, jnp.zeros(2, complex), [phase * g] * 3)[0], expected)
 
 
 def test_rmsprop_without_eps_leaves_a_zero_gradient_at_zero():

@@ -51,7 +51,8 @@ def test_matches_optax(name, twin, arguments, x64):
 def test_complex_adam_matches_optax(x64):
     w, grads = problem()
     w, *grads = (
-        {k: x * (1 + 0.3j * i) for k, x in t.items()} for i, t in enumerate([w, *grads])
+        {k: x.astype(complex) * (1 + 0.3j * i) for k, x in t.items()}
+        for i, t in enumerate([w, *grads])
     )
     expected, _ = run_optax(optax.adamw(0.1), w, grads)
     assert_close(run(Chain(eqopt.AdamW(0.1)), w, grads)[0], expected, 1e-10)
