@@ -38,8 +38,12 @@ class Range:
     low: float = -math.inf
     high: float = math.inf
     excluded: float | None = None
+    is_whole: bool = False
 
     def __contains__(self, value: Any) -> bool:
+        # 0.07 * 100 counts as whole, although it is a rounding error away from 7.
+        if self.is_whole and not np.isclose(value, np.rint(value), 1e-12, 0):
+            return False
         return self.low <= value <= self.high and value != self.excluded
 
     def __repr__(self) -> str:
@@ -51,6 +55,8 @@ NON_NEGATIVE = Range("at least 0", 0)
 POSITIVE = Range("greater than 0", 0, excluded=0)
 FRACTION = Range("in [0, 1]", 0, 1)
 DECAY = Range("in [0, 1)", 0, 1, excluded=1)
+STEPS = Range("a whole number of steps, at least 0", 0, is_whole=True)
+SOME_STEPS = Range("a whole number of steps, at least 1", 0, excluded=0, is_whole=True)
 
 
 class _Named(type):
@@ -86,6 +92,8 @@ Fraction: TypeAlias = Annotated[_Hyper, FRACTION]
 """A hyperparameter in [0, 1], such as a momentum."""
 Decay: TypeAlias = Annotated[_Hyper, DECAY]
 """A hyperparameter in [0, 1), such as the decay of a debiased average."""
+Steps: TypeAlias = Annotated[_Hyper, STEPS]
+"""A hyperparameter that counts steps, such as the length of a warm-up."""
 
 Size: TypeAlias = Annotated[int, POSITIVE]
 """A whole number that is at least 1, such as a period."""
@@ -168,6 +176,8 @@ class AbstractChecked(eqx.Module):
             if bounds and is_number and value not in bounds:
                 is_ascent = name == "learning_rate" and value < 0
                 advice = " To climb, wrap it in `Maximize`." if is_ascent else ""
+                if bounds.is_whole and value > 0:
+                    advice = " Check the order of the arguments, or `round` it."
                 raise ValueError(
                     f"{what} must be {bounds.text}, but got {value}.{advice}"
                 )

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._fields.checked import is_zero
+from .._fields.checked import Steps, is_zero
 from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
@@ -68,7 +68,7 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
     _: KW_ONLY
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()
-    warmup_steps: NonNegative = 0
+    warmup_steps: Steps = 0
 
     flattenable: ClassVar[bool] = True
     scales_like: ClassVar[str | None] = "adam"

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._fields.checked import Steps
 from .._numerics.trees import unzip
 from ..extend import (
     AbstractCountedState,
@@ -84,8 +85,8 @@ class EMANesterov(AbstractWrapper[EMANesterovState]):
 
     lookahead: NonNegative = 0.3
     decay: Decay = 0.99
-    start: NonNegative = 300
-    stop: NonNegative = 1950
+    start: Steps = 300
+    stop: Steps = 1950
     _: KW_ONLY
     pace: Mask = mask_field()
 

@@ -17,6 +17,8 @@ from .._fields.checked import (
     ANY,
     NON_NEGATIVE,
     POSITIVE,
+    SOME_STEPS,
+    STEPS,
     AbstractChecked,
     Hyper,
     Number,
@@ -31,6 +33,8 @@ else:
 Value: TypeAlias = Annotated[Scalar, ANY]
 NonNegativeValue: TypeAlias = Annotated[Scalar, NON_NEGATIVE]
 PositiveValue: TypeAlias = Annotated[Scalar, POSITIVE]
+Length: TypeAlias = Annotated[Scalar, STEPS]
+PositiveLength: TypeAlias = Annotated[Scalar, SOME_STEPS]
 Count: TypeAlias = Real[ArrayLike, "..."]
 
 

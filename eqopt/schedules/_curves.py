@@ -13,7 +13,9 @@ from .._typing import checked, promoting
 from ._base import (
     AbstractSchedule,
     Count,
+    Length,
     NonNegativeValue,
+    PositiveLength,
     PositiveValue,
     Value,
     as_float,
@@ -64,8 +66,8 @@ class Linear(AbstractSchedule):
 
     init_value: Value
     end_value: Value
-    transition_steps: NonNegativeValue
-    transition_begin: NonNegativeValue = 0
+    transition_steps: Length
+    transition_begin: Length = 0
 
     @checked
     @promoting
@@ -98,8 +100,8 @@ class Polynomial(AbstractSchedule):
     init_value: Value
     end_value: Value
     power: NonNegativeValue
-    transition_steps: NonNegativeValue
-    transition_begin: NonNegativeValue = 0
+    transition_steps: Length
+    transition_begin: Length = 0
 
     @checked
     @promoting
@@ -130,7 +132,7 @@ class Cosine(AbstractSchedule):
     """
 
     init_value: Value
-    decay_steps: PositiveValue
+    decay_steps: PositiveLength
     alpha: NonNegativeValue = 0.0
     exponent: NonNegativeValue = 1.0
 
@@ -163,9 +165,9 @@ class Exponential(AbstractSchedule):
     """
 
     init_value: Value
-    transition_steps: PositiveValue
+    transition_steps: PositiveLength
     decay_rate: PositiveValue
-    transition_begin: NonNegativeValue = 0
+    transition_begin: Length = 0
     staircase: bool = eqx.field(default=False, static=True)
     end_value: Value | None = None
 

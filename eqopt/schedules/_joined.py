@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike
 
 from .._fields.checked import (
     NON_NEGATIVE,
+    STEPS,
     Number,
     Schedule,
 )
@@ -68,10 +69,10 @@ class Piecewise(AbstractSchedule):
     ):
         scales = boundaries_and_scales or {}
         for step, scale in scales.items():
-            if not isinstance(step, numbers.Real) or step not in NON_NEGATIVE:
+            if not isinstance(step, numbers.Real) or step not in STEPS:
                 raise ValueError(
-                    f"Piecewise: the keys of `boundaries_and_scales` must be steps of "
-                    f"at least 0, but got {step!r}."
+                    f"Piecewise: the keys of `boundaries_and_scales` must be whole "
+                    f"steps of at least 0, but got {step!r}."
                 )
             if are_known(scale) and scale not in NON_NEGATIVE:
                 raise ValueError(
@@ -152,6 +153,10 @@ class Join(AbstractSchedule):
             raise ValueError(
                 f"Join: `boundaries` must be at least 0 and in rising order, but got "
                 f"{list(boundaries)}. They count from step 0, not from each other."
+            )
+        if are_known(*boundaries) and not all(step in STEPS for step in boundaries):
+            raise ValueError(
+                f"Join: `boundaries` must be whole steps, but got {list(boundaries)}."
             )
         self.schedules = tuple(schedules)
         self.boundaries = tuple(boundaries)

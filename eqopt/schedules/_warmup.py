@@ -14,7 +14,9 @@ from .._typing import checked, promoting
 from ._base import (
     AbstractSchedule,
     Count,
+    Length,
     NonNegativeValue,
+    PositiveLength,
     PositiveValue,
     Scalar,
     Value,
@@ -44,7 +46,7 @@ class WarmupConstant(AbstractSchedule):
 
     init_value: Value
     peak_value: Value
-    warmup_steps: NonNegativeValue
+    warmup_steps: Length
 
     @checked
     @promoting
@@ -76,8 +78,8 @@ class WarmupCosine(AbstractSchedule):
     """
 
     peak: NonNegativeValue
-    warmup_steps: NonNegativeValue
-    total_steps: PositiveValue
+    warmup_steps: Length
+    total_steps: PositiveLength
     init_value: NonNegativeValue = 0.0
     end_value: NonNegativeValue = 0.0
     exponent: NonNegativeValue = 1.0
@@ -89,6 +91,13 @@ class WarmupCosine(AbstractSchedule):
             raise ValueError(
                 f"WarmupCosine: `total_steps` includes the warm-up, so it must be at "
                 f"least `warmup_steps`, {warmup}, but got {total}."
+            )
+        first, peak = self.init_value, self.peak
+        if are_known(first, peak, total) and first > peak and first >= total:
+            raise ValueError(
+                f"WarmupCosine: the warm-up would fall from {first} to {peak}, so the "
+                "arguments seem to be in Optax's order. Here the order is `(peak, "
+                "warmup_steps, total_steps, init_value)`."
             )
 
     @checked
@@ -125,9 +134,9 @@ class WarmupStableDecay(AbstractSchedule):
     """
 
     peak: NonNegativeValue
-    warmup_steps: NonNegativeValue
-    total_steps: PositiveValue
-    decay_steps: NonNegativeValue
+    warmup_steps: Length
+    total_steps: PositiveLength
+    decay_steps: Length
     init_value: NonNegativeValue = 0.0
     end_value: NonNegativeValue = 0.0
     cooldown: Literal["linear", "sqrt"] = eqx.field(default="linear", static=True)
@@ -170,7 +179,7 @@ class OneCycle(AbstractSchedule):
         [0.04, 1.0, 4e-06]
     """
 
-    transition_steps: PositiveValue
+    transition_steps: PositiveLength
     peak_value: Value
     pct_start: Annotated[Scalar, FRACTION] = 0.3
     div_factor: PositiveValue = 25.0

@@ -38,8 +38,8 @@ class Entrant:
 
 
 def schedule(s, peak):
-    warmup = s.warmup * s.steps
-    cooldown = s.cooldown * (s.steps - warmup)
+    warmup = round(s.warmup * s.steps)
+    cooldown = round(s.cooldown * (s.steps - warmup))
     end = getattr(s, "end", 0.0) * peak
     return schedules.WarmupStableDecay(peak, warmup, s.steps, cooldown, end_value=end)
 
@@ -87,7 +87,7 @@ def record(s, without=None):
         decay, window = 1 - 10 / s.steps, (0.1 * s.steps, 0.7 * s.steps)
         opt = eqopt.EMANesterov(opt, s.lookahead, decay, *window)
     if without != "EMA":
-        decay, start = 1 - 18 / s.steps, 0.85 * s.steps
+        decay, start = 1 - 18 / s.steps, round(0.85 * s.steps)
         opt = eqopt.EMA(opt, decay, False, start_step=start, blend=0.6)
     return opt
 
