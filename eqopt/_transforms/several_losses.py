@@ -194,6 +194,7 @@ class UPGrad(AbstractCombiner):
 
     Args:
         norm_eps: If the gradients' squared norms add up to less, it gives their mean.
+            TorchJD's default is 1e-4.
         reg_eps: Added to the diagonal of their inner products, as a share of that sum.
 
     Examples:
@@ -205,12 +206,16 @@ class UPGrad(AbstractCombiner):
         -0.25 -0.75
     """
 
-    norm_eps: NonNegative = 1e-4
+    norm_eps: NonNegative = 0.0
     reg_eps: Positive = 1e-4
 
     def _shares(self, cosines: Matrix, norms: Vector, context: Context) -> Vector:
         total, identity = norm(norms), jnp.eye(len(norms), dtype=norms.dtype)
-        parts = jnp.where(total**2 < self.norm_eps, 0, divide(norms, total))
-        a = cosines * jnp.outer(parts, parts) + self.reg_eps * identity
-        projections = jax.vmap(_least_above, (None, 0))(a.astype(norms.dtype), identity)
-        return projections.mean(0) * norms
+        ridge = (self.reg_eps * identity).astype(norms.dtype)
+        parts = divide(norms, total)
+        a = cosines * jnp.outer(parts, parts) + ridge
+        shares = jax.vmap(_least_above, (None, 0))(a, identity).mean(0) * parts
+        # That ridge swamps a gradient that is far shorter than the rest. So project the
+        # result again by angles alone, which changes nothing if it raises no loss.
+        shares = total * _least_above(cosines + ridge, shares)
+        return jnp.where(total**2 < self.norm_eps, norms / len(norms), shares)

@@ -8,7 +8,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._fields.checked import is_zero
+from .._fields.checked import Steps, is_zero
+from .._numerics.dither import dithered_sum
 from .._numerics.scalars import scalar
 from ..extend import (
     AbstractCountedState,
@@ -16,7 +17,6 @@ from ..extend import (
     Decay,
     Fraction,
     Mask,
-    NonNegative,
     OptState,
     Outcome,
     Params,
@@ -57,7 +57,8 @@ class _AbstractAverage(AbstractWrapper[AverageState]):
             since = jnp.minimum(t, context.t.astype(t.dtype) - self.start_step)
             share = jnp.where(since > 0, self._share(jnp.maximum(since, 1)), 1)
             share = scalar(share, average)
-            return average + share.astype(average.dtype) * (weight - average)
+            change = share.astype(average.dtype) * (weight - average)
+            return dithered_sum(average, change, state.count)
 
         outcome = context.run(grads)
         average = each(advance, outcome.weights, state.average, context.ages)
@@ -69,9 +70,7 @@ class EMA(_AbstractAverage):
 
     $$a \leftarrow a + \frac{1 - \beta}{1 - \beta^t} (w - a)$$
 
-    The average is float32, so it comes no closer to a weight than about
-    $6 \cdot 10^{-8} / (1 - \beta)$ of its size. For a moving average of the updates,
-    see `ScaleByEMA`.
+    For a moving average of the updates, see `ScaleByEMA`.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -93,7 +92,7 @@ class EMA(_AbstractAverage):
     decay: Decay = 0.999
     debias: bool = eqx.field(default=True, static=True)
     _: KW_ONLY
-    start_step: NonNegative = 0
+    start_step: Steps = 0
     blend: Fraction = 1.0
     only: Mask = mask_field()
 
@@ -135,7 +134,7 @@ class Average(_AbstractAverage):
         -2.0 -1.5
     """
 
-    start_step: NonNegative = 0
+    start_step: Steps = 0
 
     def _share(self, t: Array) -> ArrayLike:
         return 1 / t

@@ -3,6 +3,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._numerics.dither import dithered_sum
 from .._numerics.scalars import scalar
 from .._numerics.trees import unzip
 from ..extend import (
@@ -100,11 +101,15 @@ class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
         def advance(y: Array, step: Step, z: Array, total: Array, top: Array) -> Any:
             top = jnp.maximum(top, layer_rates(step, top))
             weight = cast_like(top**self.weight_lr_power, total)
-            kept = lined_up(1 - divide(weight, total + weight), y.ndim)
-            pull = (1 - kept * (self.b1 / state.b1)).astype(total.dtype)
+            share, ratio = (
+                lined_up(divide(weight, total + weight), y.ndim),
+                self.b1 / state.b1,
+            )
+            pull = (1 - ratio + share * ratio).astype(total.dtype)
+            push = (1 - self.b1 + share * self.b1).astype(total.dtype)
             d = cast_like(step.update(y), z)
-            update = pull * (z - y) + (1 - self.b1 * kept).astype(total.dtype) * d
-            return update, z + d, total + weight, top
+            moved = dithered_sum(y, pull * (z - y) + push * d, state.count)
+            return moved - y, z + d, dithered_sum(total, weight, state.count), top
 
         weights, outcome = context.weights, context.run(grads)
         stepped = each(lambda w, step: step and w, weights, outcome.steps)

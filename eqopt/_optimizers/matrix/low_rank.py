@@ -40,7 +40,8 @@ class LowRank(AbstractMatrixWrapper[LowRankState]):
 
     $P$ is the first $r$ right singular vectors of a recent gradient, or the left ones
     if the matrix is wide. `inner`'s state is kept when $P$ is renewed, and its weight
-    decay acts on the whole matrix. A derivative holds $P$ constant.
+    decay acts on the whole matrix. A gradient of zero does not renew $P$. A derivative
+    holds $P$ constant.
 
     From Zhao et al., *GaLore: Memory-Efficient LLM Training by Gradient Low-Rank
     Projection*, arXiv 2403.03507.
@@ -74,7 +75,8 @@ class LowRank(AbstractMatrixWrapper[LowRankState]):
         self, inputs: tuple[Array, ...], state: LowRankState, matrix: Matrix
     ) -> tuple[Array, LowRankState]:
         grad, back = tall(inputs[0])
-        is_due = (matrix.t - 1) % self.every == 0
+        is_due = ((matrix.t - 1) % self.every == 0) | (state.basis == 0).all()
+        is_due &= (grad != 0).any()
         basis = refreshed(is_due, lambda: _leading(grad, state.basis), state.basis)
         small, moments = self.run_inner(grad @ basis, state.moments, matrix)
         direction = back(times_adjoint(self.scale * small, basis))
