@@ -1,5 +1,7 @@
 import itertools
 import math
+import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, TypeAlias
@@ -8,10 +10,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import DictKey
 from jaxtyping import Array
 
-from .._numerics.trees import leaves, quoted
-from .._typing import KeyPath
+from .._numerics.trees import leaves, nodes, quoted
+from .._typing import KeyPath, PyTree
 from ..extend import (
     AbstractTransform,
     Context,
@@ -40,6 +43,49 @@ def _sizes(group: dict[KeyPath, Layout]) -> list[int]:
     return [x.rows * x.split for x in group.values() for _ in range(_layers(x))]
 
 
+def _spelling(key: Any) -> list[Any]:
+    """A dict's key, with its numbers at the odd places: `["layer_", 2, ""]`."""
+    parts = re.split(r"(\d+)", str(key.key))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def _in_order(tree: PyTree) -> dict[KeyPath, Any]:
+    """The leaves, with `layer_2` before `layer_10`. JAX sorts dict keys as text."""
+    found = nodes(tree)
+    places = {path: i for i, path in enumerate(found)}
+
+    def rank(path: KeyPath) -> list[Any]:
+        return [
+            _spelling(key)
+            if _is_sorted(found[path[:n]], key)
+            else places[path[: n + 1]]
+            for n, key in enumerate(path)
+        ]
+
+    return dict(sorted(leaves(tree).items(), key=lambda pair: rank(pair[0])))
+
+
+def _is_sorted(node: Any, key: Any) -> bool:
+    """Whether `node` has forgotten the order in which its keys were written."""
+    return isinstance(key, DictKey) and not isinstance(node, OrderedDict)
+
+
+def _check_order(layers: list[KeyPath], weights: PyTree, logits: PyTree) -> None:
+    """Refuse layers whose order is only that of the alphabet, unless `logits` agree."""
+    named, found = {key for path in leaves(logits) for key in path}, nodes(weights)
+    for first, second in itertools.pairwise(layers):
+        n = next(n for n, key in enumerate(first) if key != second[n])
+        keys = first[n], second[n]
+        if not _is_sorted(found[first[:n]], first[n]) or named.issuperset(keys):
+            continue
+        if _spelling(keys[0])[::2] != _spelling(keys[1])[::2]:
+            raise ValueError(
+                f"QKClip cannot tell whether the logits of {quoted(first)} or of "
+                f"{quoted(second)} come first. Give them as a dict with the model's "
+                f"keys, {keys[0].key!r} and {keys[1].key!r}."
+            )
+
+
 class QKClip(AbstractTransform[CountState]):
     r"""Shrink the queries and keys of each attention head whose logits are too large.
 
@@ -63,7 +109,9 @@ class QKClip(AbstractTransform[CountState]):
             all the keys, then all the values.
         key_heads: The number of keys in a fused projection, if heads share them.
         logits: From `aux` to $S$; by default `aux` is $S$. That is an array of shape
-            `(layers, heads)` or a list of its rows, in the order of the model's leaves.
+            `(layers, heads)` or a list of its rows, from the first layer to the
+            last. For layers in a dict, it may be a dict with the same keys, and must
+            be unless the keys are numbered, as in `layer_0`.
         views: As for `Muon`, for projections that are not laid out as `(out, in)`.
 
     Examples:
@@ -99,7 +147,7 @@ class QKClip(AbstractTransform[CountState]):
 
     def _projections(self, context: Context) -> list[_Projection]:
         """The weights, and apart from them the biases, that each selector picks."""
-        layouts, found = leaves(context.layouts), []
+        layouts, found = _in_order(context.layouts), []
         for role in ("query", "key", "fused"):
             if (mask := getattr(self, role)) is not None:
                 picks = leaves(context.is_in(mask))
@@ -120,8 +168,8 @@ class QKClip(AbstractTransform[CountState]):
                 )
         return found
 
-    def _shrinks(self, context: Context, layers: int) -> Array:
-        """$k$, for each layer and head."""
+    def _shrinks(self, context: Context, group: dict[KeyPath, Layout]) -> Array:
+        """$k$, for each head of each layer of `group`."""
         if (aux := context.extra.get("aux")) is None:
             raise ValueError(
                 "QKClip needs the largest logits. Return them from the loss and pass "
@@ -130,7 +178,12 @@ class QKClip(AbstractTransform[CountState]):
         logits = aux if self.logits is None else self.logits(aux)
         if "microbatches" in context.extra:
             logits = jax.tree.map(lambda x: x.max(0), logits)
+        _check_order([*group], context.weights, logits)
+        keys = {key for path in group for key in path if isinstance(key, DictKey)}
+        if isinstance(logits, Mapping) and keys.issuperset(map(DictKey, logits)):
+            logits = jnp.vstack([*_in_order(logits).values()])
         top = None if isinstance(logits, Mapping) else widen(jnp.asarray(logits))
+        layers = len(_sizes(group))
         if top is None or not top.size or math.prod(top.shape[:-1]) != layers:
             raise ValueError(
                 f"QKClip: the logits must have the shape ({layers}, heads), but are "
@@ -165,7 +218,7 @@ class QKClip(AbstractTransform[CountState]):
         self, grads: Updates, state: CountState, context: Context
     ) -> tuple[Updates, CountState]:
         projections, factors = self._projections(context), {}
-        k = self._shrinks(context, len(_sizes(projections[0][1])))
+        k = self._shrinks(context, projections[0][1])
         for role, group in projections:
             ends = itertools.accumulate(map(_layers, group.values()))
             for (path, layout), end in zip(group.items(), ends, strict=True):

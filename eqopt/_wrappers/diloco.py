@@ -30,7 +30,7 @@ from ..extend import (
 
 
 class DiLoCoState(AbstractCountedState, AbstractAnchoredState):
-    """The state of `DiLoCo`: `inner`'s, the `slow` weights, and their momentum."""
+    """The state of `DiLoCo`: `inner`'s, `slow` weights, and this worker's momentum."""
 
     inner_state: OptState
     steps_since_sync: Shared[Int[Array, ""]]
@@ -43,8 +43,8 @@ class DiLoCo(AbstractWrapper[DiLoCoState]):
 
     Slow weights $s$ take a Nesterov step along it, and the model goes on from them:
 
-    $$d = \text{mean}_\text{workers}(s - w), \qquad b \leftarrow \mu b + d, \qquad
-    s \leftarrow s - \alpha (d + \mu b), \qquad w \leftarrow s$$
+    $$d = s - w, \qquad b \leftarrow \mu b + d, \qquad
+    w \leftarrow s \leftarrow \text{mean}_\text{workers}(s - \alpha (d + \mu b))$$
 
     `inner`'s state is kept. `eval_params` gives $s$, so end a run on a multiple of
     `sync_period`. With one worker and no momentum this is `Lookahead`.
@@ -58,8 +58,8 @@ class DiLoCo(AbstractWrapper[DiLoCoState]):
         outer_lr: $\alpha$.
         outer_momentum: $\mu$.
         axis_name: The axis of the `jax.shard_map` that the step runs in, along which
-            the workers lie. They start from one model, and exchange nothing between
-            outer steps. By default there is one worker.
+            the workers lie. They exchange nothing between outer steps. By default there
+            is one worker.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -101,11 +101,17 @@ class DiLoCo(AbstractWrapper[DiLoCoState]):
         def accumulate(gap: Array, trace: Array) -> Array:
             return cast_like(self.outer_momentum * trace + gap, trace)
 
+        def shared(own: Array) -> Array:
+            # The select gives the mean the type of an array that each worker has apart.
+            return jnp.where(True, lax.pmean(own, self.axis_name), own)
+
         def sync() -> tuple[Outcome, Any]:
             gaps = each(lambda w, slow: slow - w, fast.weights, state.slow)
-            gaps = lax.pmean(gaps, self.axis_name) if self.exchanges else gaps
             trace = each(accumulate, gaps, state.trace)
             slow = each(descend, gaps, trace, state.slow)
+            # The step is linear, so the mean can come last. There it also brings
+            # together workers whose slow weights differ.
+            slow = each(shared, slow) if self.exchanges else slow
             return fast.with_weights(slow), eqx.combine((slow, trace), old)
 
         fast, steps = context.run(grads), state.steps_since_sync + 1
