@@ -242,7 +242,8 @@ class MultiSteps(_OptaxMultiSteps):
     """`eqopt.MultiSteps`: accumulate gradients, and run `opt` once on every `k`.
 
     It has Optax's `has_updated`, `gradient_transformation` and `inner_opt`. Optax's
-    state has no room for the window's loss, so `value` is the last call's.
+    state has no room for the window's loss, so `value` is the last call's. Nor has it
+    for the extra argument `weight`, which is refused.
 
     Args:
         opt: An Optax transformation or an optimizer.
@@ -290,6 +291,11 @@ class MultiSteps(_OptaxMultiSteps):
         **extra_args: Any,
     ) -> tuple[PyTree, optax.MultiStepsState]:
         """The updates, which are zero until a window ends, and the next state."""
+        if extra_args.get("weight") is not None and not extra_args.get("flush"):
+            raise ValueError(
+                "`compat.MultiSteps` cannot take `weight`: Optax's state has no room "
+                "for the window's total. Use `eqopt.MultiSteps`."
+            )
         wide = state._replace(acc_grads=_as_wide_as(updates, state.acc_grads))
         updates, new = cast(Any, self._tx.update(updates, wide, params, **extra_args))
         # Optax's users can see that the accumulator is empty between windows.

@@ -51,20 +51,38 @@ def _entries(saved: Mapping[str, Any], names: Names | None) -> dict[str, list[An
         names = dict(zip(known, names, strict=True))
     for key, name in zip(keys, known, strict=True):
         kept = {k: x for k, x in saved["state"].get(key, {}).items() if x is not None}
-        if not kept:  # frozen, or without a gradient so far
-            continue
         if isinstance(names, Mapping):
             path = names.get(name, names.get(key, ...))
         else:
             path = name if names is None else names(name)
-        if not isinstance(path, str | None):
+        if kept and not isinstance(path, str | None):
             raise ValueError(
                 f"`names` must give the path of PyTorch's parameter {name!r}, such as "
                 '"layers.0.weight", or `None` to leave it out.'
             )
-        if path is not None:
+        if isinstance(path, str):
             found[path].append(kept)
-    return found
+    return {path: _filled(rows) for path, rows in found.items() if any(rows)}
+
+
+def _filled(rows: list[Any]) -> list[Any]:
+    """With zeros for the layers of a stack that have had no gradient so far."""
+    fresh = {
+        name: np.zeros(np.shape(x)) for name, x in next(filter(None, rows)).items()
+    }
+    return [row or fresh for row in rows]
+
+
+def _check_settings(group: Mapping[str, Any]) -> None:
+    """Refuse a `momentum_buffer` that does not mean what our SGD's does."""
+    if group.get("dampening"):
+        raise ValueError(
+            f"`state` is from SGD with `dampening={group['dampening']}`, which eqopt's "
+            "SGD lacks. Its twin is SGD at the rate times `1 - dampening`: divide each "
+            "`momentum_buffer` by that factor, set `dampening` to 0, and migrate again."
+        )
+    if "ns_steps" in group:
+        raise ValueError("`state` is from PyTorch's Muon, which cannot be migrated.")
 
 
 def _fitted(rows: list[Any], path: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -79,6 +97,13 @@ def _fitted(rows: list[Any], path: str, shape: tuple[int, ...]) -> np.ndarray:
     return x.reshape(shape)
 
 
+def _by_layer(ages: list[int], shape: tuple[int, ...]) -> np.ndarray:
+    """One age, or else one for each layer, shaped to broadcast against the stack."""
+    if len(set(ages)) == 1:
+        return np.array(ages[0])
+    return np.reshape(ages, np.where(np.cumprod(shape) <= len(ages), shape, 1))
+
+
 def _nested(arrays: dict[LeafName, Any]) -> PyTree:
     if () in arrays:
         return arrays[()]
@@ -91,6 +116,8 @@ def _nested(arrays: dict[LeafName, Any]) -> PyTree:
 def from_torch(
     saved: Mapping[str, Any], like: OptState, names: Names | None
 ) -> OptState:
+    for group in saved["param_groups"]:
+        _check_settings(group)
     entries = _entries(saved, names)
     fields = {name for rows in entries.values() for row in rows for name in row}
     if fields not in (_ADAM, _SGD):
@@ -124,13 +151,12 @@ def from_torch(
 
     if fields == _SGD:
         return optax.TraceState(tree("momentum_buffer"))
-    ages = {path: int(rows[0]["step"]) for path, rows in entries.items()}
-    count = max(ages.values())
-    start = {
-        repr(targets[path][0]): jnp.int32(count - age)
-        for path, age in ages.items()
-        if age < count
-    }
+    ages = {path: [int(row["step"]) for row in rows] for path, rows in entries.items()}
+    count, start = max(map(max, ages.values())), {}
+    for path, own in ages.items():
+        leaf, slot = targets[path]
+        if slot is not None and min(own) < count:
+            start[repr(leaf)] = jnp.int32(count - _by_layer(own, slot.array.shape))
     return TorchAdamState(
         tree("exp_avg"), tree("exp_avg_sq"), count=jnp.int32(count), start=start or None
     )

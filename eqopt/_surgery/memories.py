@@ -1,10 +1,12 @@
 """What each stage remembers, read from a state alone, without its optimizer."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from typing import Any
 
 from .._numerics.trees import path_names
+from .._optax.twins import COUNTS, MOMENTUM, TWINS
 from .._precision.codec import is_quantized
 from .._protocol.slots import Slot, slots, states_in
 from .._protocol.state import AbstractCountedState, AbstractState, start_of
@@ -32,6 +34,14 @@ class Memory:
     shared: Slots
     leaves: dict[LeafName, Slots]
 
+    @property
+    def twins(self) -> tuple[str, ...]:
+        """If it is Optax's or PyTorch's, the kinds of our states that it can fill."""
+        if self.kind == "TorchAdamState":
+            return ("AdamState", "RAdamState")
+        is_ours = isinstance(self.node, AbstractState)
+        return () if is_ours else TWINS.get(type(self.node).__name__, ())
+
     def start(self, leaf: LeafName) -> Any:
         """The count at which `leaf` joined."""
         is_counted = isinstance(self.node, AbstractCountedState)
@@ -40,15 +50,15 @@ class Memory:
 
 def _memory(path: KeyPath, node: Any, own: list[Slot]) -> Memory:
     count, shared, leaves = None, {}, defaultdict(dict)
+    kind = type(node).__name__
     for slot in own:
         name = path_names(slot.path[len(path) :])
-        if name == ("count",):
+        if name == (COUNTS.get(kind, "count"),):
             count = slot
         elif slot.leaf is not None:
             leaves[path_names(slot.leaf)][name] = slot
         elif name[0] != "start" or not isinstance(node, AbstractCountedState):
             shared[name] = slot
-    kind = type(node).__name__
     kind = kind if isinstance(node, AbstractState) else f"optax.{kind}"
     return Memory(path, node, kind, count, shared, dict(leaves))
 
@@ -60,3 +70,13 @@ def memories(state: OptState) -> list[Memory]:
         owned[slot.owner].append(slot)
     owners = states_in(state).items()
     return [_memory(path, node, owned[path]) for path, node in owners if owned[path]]
+
+
+def with_momentum(stages: list[Memory]) -> list[Memory]:
+    """Optax's stages, each also with the momentum that its twin keeps itself."""
+    joined = {}
+    for stage, after in itertools.pairwise(x for x in stages if x.leaves):
+        if any(after.kind == f"optax.{MOMENTUM.get(twin)}" for twin in stage.twins):
+            both = {k: after.leaves.get(k, {}) | x for k, x in stage.leaves.items()}
+            joined[stage] = dataclasses.replace(stage, leaves=both)
+    return [joined.get(stage, stage) for stage in stages]

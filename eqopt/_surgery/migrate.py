@@ -2,7 +2,9 @@
 
 import collections
 import difflib
+import itertools
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -14,6 +16,7 @@ from jaxtyping import Array
 
 from .._numerics.memory import fetched, returned
 from .._numerics.trees import dotted, leaves, quoted
+from .._optax.twins import IGNORES_COUNT
 from .._precision.codec import is_quantized, load, store
 from .._precision.rounding import fold
 from .._protocol.optimizer import AbstractOptimizer
@@ -21,32 +24,20 @@ from .._protocol.starts import with_starts
 from .._protocol.state import AbstractCountedState
 from .._typing import KeyPath, PyTree, checked, promoting
 from .from_torch import Names, from_torch, is_from_torch
-from .memories import LeafName, Memory, Slots, memories
+from .memories import LeafName, Memory, Slots, memories, with_momentum
 
 State = TypeVar("State")
-
-# Others' states whose fields mean what ours do. A name alone does not promise that.
-_FOREIGN = {
-    "TorchAdamState": "AdamState",
-    "optax.ScaleByAdamState": "AdamState",
-    "optax.ScaleByLionState": "LionState",
-    "optax.TraceState": "TraceState",
-    "optax.MultiStepsState": "MultiStepsState",
-    "optax.ApplyIfFiniteState": "ApplyIfFiniteState",
-    "optax.ConditionallyMaskState": "ConditionallyMaskState",
-    "optax.ConditionallyTransformState": "ConditionallyTransformState",
-}
 
 Donors = dict[Memory, dict[LeafName, Memory]]
 """For each new stage, the old stage that each of its leaves comes from."""
 
 
 def _family(stage: Memory) -> str:
-    return _FOREIGN.get(stage.kind, stage.kind)
+    return stage.twins[0] if stage.twins else stage.kind
 
 
 def _feeds(old: Memory, new: Memory) -> bool:
-    return new.kind in (old.kind, _family(old))
+    return new.kind in (old.kind, *old.twins)
 
 
 def _clashes(old: Slots, new: Slots) -> bool:
@@ -57,22 +48,25 @@ def _clashes(old: Slots, new: Slots) -> bool:
     return any(form(old[name].array) != form(new[name].array) for name in both)
 
 
-def _by_leaf(stages: list[Memory]) -> dict[tuple[str, LeafName], list[Memory]]:
+def _by_leaf(
+    stages: list[Memory], kinds: Callable[[Memory], Iterable[str]]
+) -> dict[tuple[str, LeafName], list[Memory]]:
     holders = collections.defaultdict(list)
     for stage in stages:
-        for leaf in stage.leaves:
-            holders[_family(stage), leaf].append(stage)
+        for key in itertools.product(kinds(stage), stage.leaves):
+            holders[key].append(stage)
     return holders
 
 
 def _donors(olds: list[Memory], news: list[Memory]) -> Donors:
-    """Follow each leaf through the stages of one kind, wherever they are."""
-    pairs, before = [], _by_leaf(olds)
-    for (family, leaf), takers in _by_leaf(news).items():
-        givers = before.get((family, leaf), [])
+    """Follow each leaf through the stages of one kind, or else through their twins."""
+    before = _by_leaf(olds, lambda x: x.twins) | _by_leaf(olds, lambda x: [x.kind])
+    pairs = []
+    for (kind, leaf), takers in _by_leaf(news, lambda x: [x.kind]).items():
+        givers = before.get((kind, leaf), [])
         if givers and len(givers) != len(takers):
             raise ValueError(
-                f"The leaf `{'.'.join(leaf)}` has {len(givers)} of {family} in `state` "
+                f"The leaf `{'.'.join(leaf)}` has {len(givers)} of {kind} in `state` "
                 f"and {len(takers)} in `like`, and nothing tells which is which. "
                 "Migrate the parts that belong together, as in `(like[0], "
                 "migrate(state, like[1]))`."
@@ -85,7 +79,7 @@ def _donors(olds: list[Memory], news: list[Memory]) -> Donors:
     donors: Donors = {new: {} for new in news}
     for leaf, old, new in pairs:
         is_whole = new.leaves[leaf].keys() <= old.leaves[leaf].keys()
-        if _feeds(old, new) and is_whole and leaf not in reshaped:
+        if is_whole and leaf not in reshaped:
             donors[new][leaf] = old
     return donors
 
@@ -116,10 +110,6 @@ def _predecessors(
         if ranks:
             found[new] = max(ranks, key=ranks.__getitem__)
     return found
-
-
-def _must_restart(old: Memory, new: Memory, donors: dict[LeafName, Memory]) -> bool:
-    return _clashes(old.shared, new.shared)
 
 
 def _nearest(counts: dict[Memory, np.ndarray], home: Memory) -> np.ndarray:
@@ -175,12 +165,12 @@ def _starts(
             starts[key if spelt[key] == 1 else repr(leaf)] = _as(
                 count - age, new.count.value
             )
-    if starts and not isinstance(new.node, AbstractCountedState):
-        warnings.warn(
-            f"{new.kind} has one count for all leaves, so the first steps of "
-            f"`{next(iter(starts))}`, which starts late, may be too long. Use eqopt's "
-            "own optimizer in its place.",
-            stacklevel=1,
+    is_counted = isinstance(new.node, AbstractCountedState)
+    if starts and not is_counted and type(new.node).__name__ not in IGNORES_COUNT:
+        raise ValueError(
+            f"{new.kind} has one count for all leaves, so the steps of "
+            f"`{next(iter(starts))}`, which starts late, would have the wrong size. "
+            "Migrate to eqopt's own optimizer, such as `eqopt.Adam` for `optax.adam`."
         )
     return starts or None
 
@@ -232,6 +222,16 @@ def _check(name: str, state: PyTree) -> None:
             )
 
 
+def _replacements(
+    olds: list[Memory], news: list[Memory], donors: Donors
+) -> list[Memory]:
+    """The new stages that get no moments, while an old stage's are all dropped."""
+    used = {old for by_leaf in donors.values() for old in by_leaf.values()}
+    lost = {leaf for old in olds if old not in used for leaf in old.leaves}
+    fresh = [new for new in news if new.leaves and not donors[new]]
+    return [new for new in fresh if lost & new.leaves.keys() or (lost and not used)]
+
+
 def _describe(stages: list[Memory]) -> str:
     return ", ".join(dict.fromkeys(stage.kind for stage in stages)) or "no stage"
 
@@ -242,7 +242,7 @@ def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
     """Carry what still fits from `state` into the fresh state `like`.
 
     Use it to unfreeze layers, add a head, move leaves between groups, add or remove a
-    wrapper or a stage, or take over from Optax's Adam, AdamW, SGD or Lion, or from
+    wrapper or a stage, or take over from an Optax optimizer's twin, or from
     PyTorch's Adam, AdamW or SGD.
 
     A leaf keeps its moments if it has the same path and shape, and meets the same
@@ -261,8 +261,9 @@ def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
         A state with the dtypes and the placement of `like`, in buffers of its own.
 
     Raises:
-        ValueError: If nothing fits, or if a leaf meets one algorithm several times and
-            it is unclear which is which.
+        ValueError: If nothing fits, if a leaf meets one algorithm several times and it
+            is unclear which is which, or if a leaf would start late in a stage of
+            Optax's that corrects bias.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -280,11 +281,11 @@ def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
     elif names is not None:
         raise TypeError("`names` is only for a PyTorch optimizer's `state_dict()`.")
     _check("state", state)
-    olds, news = memories(state), memories(like)
+    olds, news = with_momentum(memories(state)), memories(like)
     donors = _donors(olds, news)
     predecessors = _predecessors(olds, news, donors)
     for new, old in list(predecessors.items()):
-        if _must_restart(old, new, donors[new]):
+        if _clashes(old.shared, new.shared):
             del predecessors[new]
             donors[new] = {}
     counts = _counts(olds, news, predecessors)
@@ -295,11 +296,10 @@ def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
             f"There is nothing in common between {sides}. To start afresh, use `like` "
             "as it is."
         )
-    have_leaves = all(any(x.leaves for x in side) for side in (olds, news))
-    if have_leaves and not any(donors.values()):
+    if afresh := _replacements(olds, news, donors):
         warnings.warn(
-            f"`migrate` starts every leaf afresh: none has the same path, shape and "
-            f"algorithm in {sides}.",
+            f"`migrate` starts every leaf afresh in {_describe(afresh)}: none has the "
+            f"same path, shape and algorithm in {sides}.",
             stacklevel=1,
         )
 

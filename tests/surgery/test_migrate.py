@@ -273,7 +273,7 @@ def test_what_cannot_be_carried_is_said():
         with pytest.warns(UserWarning, match="every leaf afresh"):
             assert migrate(state, like).count == 3
     tx = optax.adam(0.1)
-    with pytest.warns(UserWarning, match="`b`, which starts late"):
+    with pytest.raises(ValueError, match="`b`, which starts late"):
         phases(Freeze(tx, B), eqopt.from_optax(tx))
 
 
