@@ -1,4 +1,15 @@
-"""Reading and writing the arrays of a state that may be compressed."""
+"""Reading and writing the arrays of a state that may be compressed.
+
+In int8 and int4, neighbours share a scale, which is their largest magnitude. A value is
+`scale * (code / top)**2` with the code's sign, so small values get finer steps. Codes
+are rounded at random and without bias. In a group with no negative value, as a second
+moment has none, the sign's bit counts too, and a positive value never becomes zero.
+
+Such a group has another code in int4, since a slow average that is rounded afresh to 16
+levels whenever its scale moves is mostly noise. Its levels are the floats with one bit
+of mantissa (1, 1.5, 2, 3, 4, ...), which do not move. The scale only says which 15 of
+them, from the largest down, the codes name.
+"""
 
 import functools
 from collections.abc import Callable
@@ -17,6 +28,7 @@ from .quantized import Quantized
 from .rounding import (
     as_bfloat16,
     as_bits,
+    first_index,
     from_bits,
     random_bits,
     round_randomly,
@@ -29,6 +41,7 @@ _Bits: TypeAlias = UInt16[Array, "..."]
 # Bits of bfloat16. Under a scale of 2**-110, a code of 1 would be flushed to zero.
 _SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
 _MAGNITUDE = np.uint32(2**31 - 1)  # of a float32
+_CUT = 22  # how many of a float32's bits a level of int4 lacks
 
 
 def is_quantized(x: Any) -> bool:
@@ -44,7 +57,9 @@ def compress(x: Array, dtype: str, group_size: int) -> Stored:
     x = x.astype(jnp.float32)
     if dtype == "bfloat16":
         return x.astype(jnp.bfloat16)
-    return _quantize(x, x, np.uint32(0), _axis(x.shape), group_size)
+    axis, zero = _axis(x.shape), np.uint32(0)
+    width = 4 if dtype == "int4" and x.shape[axis] % 2 == 0 else 8
+    return _quantize(x, x, zero, zero, axis, group_size, width)
 
 
 def load(stored: Stored, dtype: Any) -> Array:
@@ -63,7 +78,9 @@ def store(
     """
     if isinstance(old, Quantized):
         x, twin = (y.astype(jnp.float32) for y in (x, x if twin is None else twin))
-        new = _quantize(x, twin, salt, old.axis, old.group_size)
+        new = _quantize(
+            x, twin, salt, first_index(x), old.axis, old.group_size, old.bits
+        )
         return jax.tree.map(placed, new, old)
     if is_compressed(old):
         x = round_randomly(x.astype(jnp.float32), old.dtype, salt)
@@ -138,39 +155,75 @@ def _for_members(fn: Callable[[Array], Array], stored: Quantized) -> Array:
     )
 
 
-def _top(scales: Array) -> Array:
-    """The highest code under each scale."""
-    return jnp.where(scales < 0, np.float32(127), np.float32(255))
+def _top(scales: Array, width: int) -> Array:
+    """The highest code under each scale, in the code of squares."""
+    signed, unsigned = (np.float32(2**n - 1) for n in (width - 1, width))
+    return jnp.where(scales < 0, signed, unsigned)
+
+
+def _highest_level(scales: Array) -> Array:
+    """The first level of int4 that is not under the scale, or the last finite one."""
+    levels = (as_bits(jnp.abs(scales)) + (2**_CUT - 1)) >> _CUT
+    return jnp.minimum(levels, _LARGEST >> _CUT - 16).astype(jnp.int32)
+
+
+def _packed(codes: Array, axis: int) -> Array:
+    low, high = (lax.slice_in_dim(codes, i, None, 2, axis) for i in (0, 1))
+    return (low & 15) | (high << 4)
+
+
+def _unpacked(stored: Quantized) -> Quantized:
+    """With a byte for each code, sign extended."""
+    axis, shape = stored.axis, stored.shape
+    pairs = jnp.expand_dims(stored.codes, axis + 1)
+    sizes = [2 if i == axis + 1 else 1 for i in range(pairs.ndim)]
+    shifts = np.array([4, 0], np.int8).reshape(sizes)
+    codes = ((pairs << shifts) >> 4).reshape(shape)
+    return Quantized(codes, stored.scales, axis, stored.group_size)
 
 
 @jax.jit
 def _dequantize(stored: Quantized) -> Array:
+    width, stored = stored.bits, _unpacked(stored) if stored.bits == 4 else stored
+
     def units(scales: Array) -> Array:
-        return scales * jnp.where(scales < 0, np.float32(127**-2), np.float32(255**-2))
+        signed, unsigned = (np.float32((2**n - 1) ** -2) for n in (width - 1, width))
+        return scales * jnp.where(scales < 0, signed, unsigned)
 
     unit = _for_members(units, stored)
     codes = stored.codes.astype(jnp.int32)
-    level = jnp.where(unit < 0, codes, codes & 255).astype(jnp.float32)
-    return jnp.abs(unit) * (level * jnp.abs(level))
+    plain = codes & 2**width - 1
+    level = jnp.where(unit < 0, codes, plain).astype(jnp.float32)
+    square = jnp.abs(unit) * (level * jnp.abs(level))
+    if width == 8:
+        return square
+    levels = _for_members(_highest_level, stored) - 15 + plain
+    values = from_bits(levels.astype(jnp.uint32) << _CUT)
+    return jnp.where((unit > 0) & (plain > 0) & jnp.isfinite(unit), values, square)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 @promoting
 def _quantize(
-    x: Array, twin: Array, salt: UInt32[Array, ""], axis: int, size: int
+    x: Array, twin: Array, salt: Array, first: Array, axis: int, size: int, width: int
 ) -> Quantized:
     # All else reads `x` through this one cast. Given a second use, XLA stores `x` in
     # full instead of computing it again in each pass.
     bits, twin = (as_bits(lax.stop_gradient(y)) for y in (x, twin))
     magnitude, scales = bits & _MAGNITUDE, _scales(bits, twin, axis, size)
     blank = Quantized(jnp.zeros_like(x, jnp.int8), scales, axis, size)
-    per_unit = _for_members(lambda scale: _top(scale) ** 2 / scale, blank)
-    square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), _top(per_unit) ** 2)
+    per_unit = _for_members(lambda scale: _top(scale, width) ** 2 / scale, blank)
+    top, noise = _top(per_unit, width), random_bits(x, salt, first)
+    square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), top**2)
     below = jnp.floor(jnp.sqrt(square))
-    chance = (random_bits(x, salt) >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
+    chance = (noise >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
     level = below + (chance * (2 * below + 1) < square - below**2)
     signed = jnp.where(bits == magnitude, level, -level)
+    if width == 4:
+        levels = ((magnitude + (noise >> 32 - _CUT)) >> _CUT).astype(jnp.int32)
+        level = jnp.clip(levels - _for_members(_highest_level, blank) + 15, 0, 15)
     # A second moment must not reach zero, since it is divided by.
     unsigned = jnp.maximum(level, magnitude > 0)
-    codes = jnp.where(per_unit < 0, signed, unsigned).astype(jnp.int32)
-    return Quantized(codes.astype(jnp.int8), scales, axis, size)
+    codes = jnp.where(per_unit < 0, signed, unsigned).astype(jnp.int32).astype(jnp.int8)
+    codes = _packed(codes, axis) if width == 4 else codes
+    return Quantized(codes, scales, axis, size, width)

@@ -76,7 +76,9 @@ class CompressState(AbstractAround[CompressedState]):
     """
 
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
-    dtype: Literal["bfloat16", "int8"] = eqx.field(converter=_dtype_name, static=True)
+    dtype: Literal["bfloat16", "int8", "int4"] = eqx.field(
+        converter=_dtype_name, static=True
+    )
     group_size: Size = eqx.field(default=32, static=True)
     _: KW_ONLY
     min_size: Size = eqx.field(default=1024, static=True)
@@ -182,7 +184,7 @@ class _Coded(AbstractAround[Any]):
     def _apply(
         self, grads: Updates, state: OptState, params: Params, call: Call
     ) -> tuple[PyTree, OptState]:
-        weights, given, trees = leaves(params), leaves(grads), {}
+        weights, given = leaves(params), leaves(grads)
 
         def is_coded(slot: Slot) -> bool:
             is_allowed = slot.leaf is not None and slot.declared.is_compressible
@@ -197,13 +199,10 @@ class _Coded(AbstractAround[Any]):
         def write(slot: Slot, x: Array, twin: Array) -> Stored:
             if slot.leaf is None or not is_coded(slot):
                 return x
-            tree = trees.setdefault(
-                slot.path[: len(slot.path) - len(slot.leaf)], len(trees)
-            )
             if slot.leaf not in given:
                 return slot.value
             assert self.salt is not None
-            salt = fold(self.salt, f"{tree}.{dotted(slot.leaf)}")
+            salt = fold(self.salt, dotted(slot.path))
             return store(x, slot.value, salt, twin)
 
         def run(olds: Iterable[Slot]) -> tuple[PyTree, list[Array]]:

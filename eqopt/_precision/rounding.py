@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, BFloat16, Float32, UInt16, UInt32
 
+from .._numerics.piece import current_piece
+
 
 def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """A bijection in which every bit of the result depends on every bit of `x`."""
@@ -35,9 +37,18 @@ def fold(salt: ArrayLike, *parts: ArrayLike | str) -> UInt32[Array, ""]:
     return salt
 
 
-def random_bits(like: Array, salt: UInt32[Array, ""]) -> UInt32[Array, "..."]:
+def first_index(like: Array) -> Any:
+    """The index of `like`'s first element, which is not 0 in one layer of a stack."""
+    layer = current_piece().layer
+    layer = np.uint32(layer) if isinstance(layer, int) else layer.astype(jnp.uint32)
+    return layer * np.uint32(like.size % 2**32)
+
+
+def random_bits(
+    like: Array, salt: UInt32[Array, ""], first: ArrayLike = 0
+) -> UInt32[Array, "..."]:
     """A hash of each element's index in the whole array, however that is sharded."""
-    index, stride = jnp.zeros_like(like, jnp.uint32), 1
+    index, stride = jnp.full_like(like, first, jnp.uint32), 1
     for axis, size in reversed(list(enumerate(like.shape))):
         shape = [size if i == axis else 1 for i in range(like.ndim)]
         steps = lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -92,7 +103,6 @@ def round_nearest(x: Float32[Array, "..."], dtype: Any) -> Float32[Array, "..."]
     return _on_float16_grid(x, lambda size: lax.reduce_precision(size, 5, 10))
 
 
-@_straight_through
 def round_randomly(
     x: Float32[Array, "..."], dtype: Any, salt: UInt32[Array, ""]
 ) -> Array:
@@ -101,7 +111,12 @@ def round_randomly(
     Random bits are added to those that are about to be cut off. A finite value stays
     finite.
     """
-    noise, largest = random_bits(x, salt), np.float32(jnp.finfo(dtype).max)
+    return _round_randomly(x, dtype, salt, first_index(x))
+
+
+@_straight_through
+def _round_randomly(x: Array, dtype: Any, salt: Array, first: Array) -> Array:
+    noise, largest = random_bits(x, salt, first), np.float32(jnp.finfo(dtype).max)
     if dtype == jnp.bfloat16:
         # Cutting a NaN's payload could leave an infinity.
         edge = as_bits(jnp.where(jnp.isnan(x), np.float32(np.nan), x))

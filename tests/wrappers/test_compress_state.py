@@ -287,8 +287,8 @@ def saved_by_the_release(path, tree):
     """It recorded no groups."""
     eqopt.save(path, tree)
     with safe_open(path, "np") as file:
-        metadata = {k: v for k, v in file.metadata().items() if k != "groups"}
-    save_file(load_file(path), path, metadata)
+        metadata = {k: file.metadata()[k] for k in ("classes", "arrays", "starts")}
+    save_file(load_file(path), path, metadata | {"eqopt_format": "1"})
 
 
 @pytest.mark.parametrize("save", [eqopt.save, saved_by_the_release])
