@@ -7,11 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._typing import PyTree, promoting
 from .arrays import working_dtype
 from .batched import anywhere
+from .piece import current_piece
 
 
 def _wide(x: Array) -> Array:
@@ -118,15 +119,46 @@ def _norm_jvp(
     return norm, sum(terms, jnp.zeros_like(norm))
 
 
-def norm(tree: PyTree) -> Float[Array, ""]:
-    """The Euclidean norm of all leaves together, free of overflow and underflow."""
+def _own_norm(tree: PyTree) -> Array:
     return _norm(_real_arrays(tree))
+
+
+def _own_finite(tree: PyTree) -> Array:
+    arrays = [lax.stop_gradient(x) for x in _real_arrays(tree)]
+    return jnp.isfinite(_in_range(arrays)[0])
+
+
+def norm(tree: PyTree) -> Float[Array, ""]:
+    """The Euclidean norm of all leaves together, free of overflow and underflow.
+
+    With `in_backward` a stage sees one layer at a time. For a tree shaped like the
+    model, this is still the norm over all layers.
+    """
+    return current_piece().pool(_own_norm, tree)
 
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     """Whether no leaf holds inf or NaN. `isfinite(x).all()` would fill a whole tree."""
-    arrays = [lax.stop_gradient(x) for x in _real_arrays(tree)]
-    return jnp.isfinite(_in_range(arrays)[0])
+    return current_piece().pool(_own_finite, tree)
+
+
+def _own_count(tree: PyTree) -> Array:
+    def count() -> Array:
+        arrays = (x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x))
+        return sum((jnp.sum(~jnp.isfinite(x), dtype=jnp.int32) for x in arrays), zero())
+
+    def zero() -> Array:
+        return jnp.zeros((), jnp.int32)
+
+    # An accelerator counts in the same pass as it checks.
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(_own_finite(tree), zero, count), default=count
+    )
+
+
+def count_not_finite(tree: PyTree) -> Int[Array, ""]:
+    """How many elements are inf or NaN."""
+    return current_piece().pool(_own_count, tree)
 
 
 def clip_to(tree: PyTree, size: Array, max_norm: ArrayLike) -> PyTree:

@@ -18,7 +18,9 @@ from .._numerics.trees import each, only, trainable, without
 from .._solve.sum_of_squares import SumOfSquares, half_square
 from .._typing import KeyPath, PyTree
 from .carry import is_layers
+from .layerwise import Layerwise
 from .microbatches import Inputs, Microbatches, map_examples, weigh
+from .rows import as_pairs
 
 
 def _takes(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -50,6 +52,8 @@ class Loss(eqx.Module):
     per_example: bool = eqx.field(static=True)
     mix: Array | None = None
     version: Hashable = eqx.field(default=None, static=True)
+    in_backward: bool = eqx.field(default=False, static=True)
+    rows: Any = eqx.field(default=None, static=True, converter=as_pairs)
 
     def __check_init__(self) -> None:
         if self.microbatches < 1:
@@ -60,6 +64,21 @@ class Loss(eqx.Module):
             raise ValueError(
                 "`weight` is a microbatch's share in a mean, and `per_example` takes no"
                 " mean. Multiply each example's loss by its weight instead."
+            )
+        if self.in_backward and not isinstance(self.fn, Layerwise):
+            raise TypeError(
+                "`in_backward` must know where the layers are. Write `loss` as "
+                "`eqopt.Layerwise(layers, before, layer, after)`."
+            )
+        if self.in_backward and self.microbatches > 1:
+            raise ValueError(
+                "`microbatches` adds up whole gradients, which `in_backward` never "
+                "holds. Leave one out, or accumulate with `MultiSteps`."
+            )
+        if self.per_example and (self.in_backward or self.rows):
+            raise ValueError(
+                "`per_example` gives the optimizer each example's whole gradient, so it"
+                " cannot be used with `in_backward` or `rows`."
             )
 
     def __call__(
@@ -118,6 +137,8 @@ class Loss(eqx.Module):
         if is_stateful:
             # One bad batch would spoil running statistics for ever.
             new = _either(all_finite(trainable(lax.stop_gradient(new))), new, layers)
+        if isinstance(self.fn, SumOfSquares):
+            value = self.fn._softened(value)
         return value, (new, parts.get("aux"))
 
 
@@ -145,7 +166,7 @@ def _either(pred: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(pred, x, y), new, old)
 
 
-def _times(value: Array, factor: Array) -> Array:
+def times(value: Array, factor: Array) -> Array:
     return widen(value) * factor.astype(working_dtype(value))
 
 
@@ -198,7 +219,7 @@ class BatchLoss(eqx.Module):
         def add(layers: Any, inputs: Inputs, share: Array) -> tuple[Any, PyTree]:
             found, (new, _) = loss.results(model, layers, inputs)
             layers = _either(share > 0, lax.stop_gradient(new), layers)
-            return layers, each(lambda r: _times(r, jnp.sqrt(share)), found)
+            return layers, each(lambda r: times(r, jnp.sqrt(share)), found)
 
         return Microbatches(self.inputs, n, loss.weight).scan(add, self.layers)[1]
 
@@ -241,7 +262,7 @@ class BatchLoss(eqx.Module):
         def gradient(layers: Any, inputs: Inputs, factor: Array | None) -> Any:
             def scaled(free: PyTree) -> tuple[Array, Any]:
                 value, others = loss(eqx.combine(free, rest), layers, inputs)
-                result = value if factor is None else _times(value, factor)
+                result = value if factor is None else times(value, factor)
                 return result, (value, *others)
 
             grads, results = jax.grad(scaled, has_aux=True)(free)

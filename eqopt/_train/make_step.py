@@ -14,6 +14,7 @@ from .._protocol.optimizer import AbstractOptimizer
 from .._typing import checked
 from .carry import Carry
 from .loss import Loss
+from .rows import Rows
 from .step import Trainer
 
 Model = TypeVar("Model")
@@ -27,7 +28,7 @@ class TrainingStep(Protocol):
     ) -> tuple[Model, State, Any]: ...
 
 
-def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
+def train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
     (args, kwargs, extra), own = given.unpack(), trainer.unpack()
     new = own.step(carry.unpack(), (args, kwargs), extra)
     value = new.value if new.losses is None else new.losses
@@ -35,14 +36,14 @@ def _train(carry: Packed, trainer: Packed, given: Packed) -> Packed:
 
 
 def _train_keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
-    """`_train`, with `None` for the frozen weights, since returning one copies it."""
-    new, result = _train(carry, trainer, given).unpack()
+    """`train`, with `None` for the frozen weights, since returning one copies it."""
+    new, result = train(carry, trainer, given).unpack()
     old = carry.unpack().model
     moved = jax.tree.map(lambda x, y: None if x is y else x, new.model, old)
     return pack((new._replace(model=moved), result))
 
 
-_donating, _keeping = jax.jit(_train, donate_argnums=0), jax.jit(_train_keeping)
+_donating, _keeping = jax.jit(train, donate_argnums=0), jax.jit(_train_keeping)
 
 
 def _check_valid(carry: Carry) -> None:
@@ -78,6 +79,8 @@ def make_step(
     microbatches: int = 1,
     weight: Callable[..., Any] | None = None,
     per_example: bool = False,
+    in_backward: bool = False,
+    rows: Rows | None = None,
     donate: bool = True,
     extra: Collection[str] = (),
 ) -> TrainingStep:
@@ -106,6 +109,13 @@ def make_step(
             of tokens. A `MultiSteps` gets the whole batch's.
         per_example: Whether `loss` takes one example, and `opt` gets a gradient for
             each, as DP-SGD does. The step returns the mean loss, and `aux` stacked.
+        in_backward: Whether to step each layer of a `Layerwise` loss as soon as its
+            gradient exists. The step and the state are the same, and the whole gradient
+            is never in memory.
+        rows: For large tables, as in `{select.path("table"): lambda batch: batch[0]}`.
+            Each function takes the positional arguments of `loss` after the model, and
+            gives the ids that `loss` looks up. Only those rows of the table and of its
+            state are read and stepped, as by PyTorch's `SparseAdam`.
         donate: Whether the step reuses the memory of `model` and `state`, so that only
             the ones that it returns are valid.
         extra: Which of the step's keyword arguments go to the stages and not to `loss`.
@@ -122,7 +132,16 @@ def make_step(
         1.0 5.0
     """
     names = (extra,) if isinstance(extra, str) else tuple(extra)
-    options = Loss(loss, has_aux, microbatches, weight, per_example, version=object())
+    options = Loss(
+        loss,
+        has_aux,
+        microbatches,
+        weight,
+        per_example,
+        version=object(),
+        in_backward=in_backward,
+        rows=rows,
+    )
     trainer = pack(Trainer(options, as_optimizer(opt)))
 
     def step(

@@ -20,7 +20,7 @@ Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 """A loss's `args` and `kwargs`, after the model."""
 
 
-def _is_key(path: KeyPath, x: Any) -> bool:
+def is_key(path: KeyPath, x: Any) -> bool:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x.ndim == 0
     is_argument = len(path) == 2 or "key" in dotted(path[-1:])
@@ -31,7 +31,7 @@ def _varying(inputs: Inputs) -> PyTree:
     """What differs between the pieces of a batch: keys, and arrays with an axis."""
 
     def varies(path: KeyPath, x: Any) -> bool:
-        return eqx.is_array(x) and (x.ndim > 0 or _is_key(path, x))
+        return eqx.is_array(x) and (x.ndim > 0 or is_key(path, x))
 
     return jax.tree.map_with_path(
         lambda path, x: x if varies(path, x) else None, inputs, is_leaf=is_layers
@@ -49,7 +49,7 @@ def batch_size(inputs: Inputs) -> int:
     sizes = {
         f"`{('args', 'kwargs')[path[0].idx]}{jax.tree_util.keystr(path[1:])}`": len(x)
         for path, x in leaves(_varying(inputs)).items()
-        if not _is_key(path, x)
+        if not is_key(path, x)
     }
     if not sizes:
         raise ValueError(
@@ -96,7 +96,7 @@ class Microbatches:
         _check_divides(n, size := batch_size(inputs))
         self._inputs = inputs
         self._pieces = jax.tree.map_with_path(
-            lambda path, x: jax.random.split(x, n) if _is_key(path, x) else _cut(x, n),
+            lambda path, x: jax.random.split(x, n) if is_key(path, x) else _cut(x, n),
             _varying(inputs),
         )
         if weight is None:
@@ -159,7 +159,7 @@ def map_examples(fn: Callable[[Inputs], PyTree], inputs: Inputs, n: int) -> PyTr
     """`fn` of each example, stacked, with an `n`th of them in memory at a time."""
     _check_divides(n, size := batch_size(inputs))
     examples = jax.tree.map_with_path(
-        lambda path, x: jax.random.split(x, size) if _is_key(path, x) else x,
+        lambda path, x: jax.random.split(x, size) if is_key(path, x) else x,
         _varying(inputs),
     )
     mapped = jax.vmap(lambda example: pack(fn(_filled(example, inputs))))

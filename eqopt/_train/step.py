@@ -29,6 +29,7 @@ from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
 from .._typing import KeyPath, PyTree
 from .carry import Carry, is_layers
+from .frugal import frugal_step
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
 from .reading import check_reading
@@ -98,7 +99,8 @@ def _check_packed(given: Packed, per_example: bool) -> None:
 class Stepped(NamedTuple):
     """The result of a step. `grad` is the unscaled gradient of `value`.
 
-    If there are several `losses`, `value` is their sum.
+    If there are several `losses`, `value` is their sum. With `in_backward` or `rows`,
+    `grad` is only a tree that has the gradient's norm.
     """
 
     carry: Carry
@@ -180,6 +182,11 @@ class Trainer(eqx.Module):
         )
         check_reading(top, model, batch_loss)
         scale = find_scale(opt, state)
+        if loss.in_backward or loss.rows:
+            paths = self._paths(carry)
+            new, found = frugal_step(batch_loss, opt, carry, paths, scale, extra)
+            grad = found.mean if scale is None else unscaled(found.mean, scale)
+            return Stepped(new, found.value, found.aux, grad, None)
 
         def evaluate() -> Evaluation:
             return batch_loss.evaluate(model, self._paths(carry), scale)
