@@ -12,6 +12,7 @@ import numpy as np
 from wadler_lindig import TextDoc
 
 from .._fields.printing import source
+from .._numerics.piece import cut
 from .._numerics.trees import leaves, quoted
 from .._typing import KeyPath, PyTree
 from .labels import Constant, Labels
@@ -78,7 +79,7 @@ def picked(mask: Any, model: PyTree) -> Picks:
         path: x for path, x in found.items() if isinstance(x, np.ndarray | np.bool_)
     }
     found |= {path: True for path, x in known.items() if x.all()}
-    return {p: x for p, x in found.items() if p not in known or known[p].any()}
+    return cut({p: x for p, x in found.items() if p not in known or known[p].any()})
 
 
 def chosen(mask: Any, model: PyTree) -> Paths:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .._numerics.batched import anywhere
 from .._numerics.trees import leaves, quoted
 from .._typing import KeyPath
 from ..extend import (
@@ -38,7 +39,7 @@ def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list
 
     def look_again() -> list[Array]:
         is_fine = jnp.isfinite(sum(map(jnp.sum, plain)))
-        return lax.cond(is_fine, lambda: plain, lambda: norms(2.0**-80))
+        return lax.cond(anywhere(~is_fine), look_once, lambda: plain)
 
     def look_once() -> list[Array]:
         pairs = zip(plain, norms(2.0**-80), strict=True)
