@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._typing import PyTree, promoting
-from .arrays import working_dtype
+from .arrays import is_narrow, working_dtype
 from .batched import anywhere
 from .piece import current_piece
 
@@ -69,6 +69,8 @@ def _scale(total: Array, least: float, shift: float) -> Array:
 
 def _look_again(arrays: Sequence[Array]) -> tuple[Array, Array]:
     """On a CPU each sum is a pass, so only a total out of range gets a second."""
+    # XLA reads 16 bits in place only if no other reader shares the cast to float32.
+    arrays = [lax.optimization_barrier(x) if is_narrow(x) else x for x in arrays]
     sums = [_squares(x) for x in arrays]
     total = _total(sums)
     scale = _scale(total, *_range(arrays))
