@@ -1,5 +1,7 @@
 """What many tests share: small problems, training loops and comparisons."""
 
+import os
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,34 @@ from eqopt._typing import promoting
 # The tests forbid implicit promotion, which Optax and other references rely on.
 lenient = promoting
 
+SAMPLE_SEED = int(os.environ.get("SAMPLE_SEED", 0))
 SHAPES = {"w": (4, 3), "b": (3,)}
 
 
-def sampled(cases, n):
-    """The cases of a grid, of which all but a seeded `n` run only with `--whole`."""
-    chosen = set(np.random.default_rng(0).permutation(len(cases))[:n])
+def sampled(cases, n, covering=lambda *case: ()):
+    """The cases of a grid, of which all but a sample run only with `--whole`.
+
+    `covering(*case)` names what a case covers. The sample covers all that the grid
+    does, and has `n` further cases. The variable `SAMPLE_SEED` chooses another sample.
+    """
+    order = list(np.random.default_rng(SAMPLE_SEED).permutation(len(cases)))
+    covers = [set(covering(*case)) for case in cases]
+    missing, chosen = set().union(*covers), set()
+    for gain in range(max(map(len, covers)), 0, -1):  # those that cover most, first
+        for i in order:
+            if len(covers[i] & missing) == gain:
+                chosen.add(i)
+                missing -= covers[i]
+    chosen.update([i for i in order if i not in chosen][:n])
     return [
         pytest.param(*case, marks=() if i in chosen else pytest.mark.whole)
         for i, case in enumerate(cases)
     ]
+
+
+def in_sample(params):
+    """The cases of `sampled` that always run."""
+    return [param.values for param in params if not param.marks]
 
 
 def needs(module, version, why):

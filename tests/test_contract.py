@@ -7,24 +7,35 @@ import eqopt
 from eqopt.extend import within
 
 from .catalog import OPTIMIZERS
-from .helpers import sampled
+from .helpers import in_sample, sampled
 
 POINTS = range(1, 14)
-# One of each base meets every point, and the others a sample, unless with `--whole`.
+# Every entry meets these: `step` under transformations, donation, extreme gradients,
+# checkpoints, wrong calls and three laws. They share their compiled steps.
+MAIN = 1, 4, 5, 7, 9, 10, 11, 12
+# One of each base meets the other points too. The rest do so in a sample.
 BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
-OTHERS = [(name, i) for name in OPTIMIZERS if name not in BASES for i in POINTS]
 REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
 # Point 11 stills a run by zeroing its gradients, but DoG's decay is one more gradient.
 INSTEAD = {("DoG", 11): eqopt.replace(OPTIMIZERS["DoG"], weight_decay=0.0)}
 
 
-@pytest.mark.parametrize(
-    ("name", "point"), [*itertools.product(BASES, POINTS), *sampled(OTHERS, 100)]
-)
+def required(name, point):
+    return [(name, point)] if point in MAIN or name in BASES else []
+
+
+SAMPLE = sampled(list(itertools.product(OPTIMIZERS, POINTS)), 30, required)
+
+
+@pytest.mark.parametrize(("name", "point"), SAMPLE)
 def test_contract(name, point):
     opt = INSTEAD.get((name, point), OPTIMIZERS[name])
     refused = eqopt.testing.check_optimizer(opt, points=[point])
     assert refused == REFUSED.get((name, point), [])
+
+
+def test_in_the_sample_every_entry_meets_the_main_points():
+    assert set(itertools.product(OPTIMIZERS, MAIN)) <= set(in_sample(SAMPLE))
 
 
 def test_no_export_is_left_out():

@@ -15,6 +15,7 @@ LAYERS = [
     "_numerics",
     "control",
     "_fields",
+    "_optax.states",
     "_model",
     "_protocol",
     "_optax",
@@ -35,13 +36,19 @@ UPWARD = {
     # A matrix optimizer's default fallback is AdamW, which is written on these bases.
     # It is looked up when it is first used, so the import makes no cycle.
     ("_bases.matrix", "__init__"),
-    # SAM's default ascent is a `Chain`, which is in SAM's own layer.
-    ("_wrappers.sam", "__init__"),
 }
 ALGORITHMS = "_optimizers", "_transforms", "_wrappers"
 MATHS = "_numerics", "_fields"
 # Five choose leaves or their places, and MultiSteps codes its own accumulator.
-EXCEPTIONS = "flatten", "freeze", "masked", "offload", "shard_state", "multi_steps"
+EXCEPTIONS = (
+    "flatten",
+    "freeze",
+    "masked",
+    "offload",
+    "shard_state",
+    "multi_steps",
+    "proximal",
+)
 
 USER = """
 import equinox as eqx
@@ -91,7 +98,8 @@ def imports():
 
 
 def rank(module):
-    return RANKS[module.partition(".")[0]]
+    folder, *rest = module.split(".")
+    return RANKS.get(".".join([folder, *rest[:1]]), RANKS[folder])
 
 
 def test_imports_point_one_way():

@@ -37,19 +37,29 @@ class Stepping:
 
 
 class Base(Stepping):
-    """Momentum and decay, at a rate that falls with the loss."""
+    """Momentum, halved for a stack, and decay, at a rate that falls with the loss."""
 
     def __init__(self, rate):
-        self.rate, self.mu = rate, {}
+        self.rate, self.mu, self.stacks = rate, {}, ()
+
+    def halve_rate(self):
+        self.rate /= 2
+
+    def stack(self, name):
+        self.stacks = (name,)
 
     def parts(self, w, g, loss):
         self.mu = {k: 0.5 * self.mu.get(k, 0) + 0.5 * g[k] for k in w}
         rate = self.rate / (1 + max(loss.value, -loss.value / 2))
-        return {k: (u, rate, 0.1) for k, u in self.mu.items()}
+        return {
+            k: (u / (1 + (k in self.stacks)), rate, 0.1) for k, u in self.mu.items()
+        }
 
 
 class Same:
     """A wrapper that changes no number."""
+
+    stacks = ()
 
     def __init__(self, inner):
         self.inner, self.frozen, self.calls, self.left = inner, inner.frozen, 0, None
@@ -62,6 +72,14 @@ class Same:
 
     def evaluated(self, w):
         return self.inner.evaluated(w)
+
+    def halve_rate(self):
+        self.inner.halve_rate()
+
+    def stack(self, name):
+        """Take each row of this leaf for a layer of its own."""
+        self.stacks = (name,)
+        self.inner.stack(name)
 
     def free(self, tree):
         return {k: x for k, x in tree.items() if k not in self.frozen}
@@ -76,9 +94,43 @@ class Same:
 class Halved(Same):
     def __init__(self, inner):
         super().__init__(inner)
-        while not isinstance(inner, Base):
-            inner = inner.inner
-        inner.rate /= 2
+        inner.halve_rate()
+
+
+class Stacked(Same):
+    def __init__(self, inner):
+        super().__init__(inner)
+        inner.stack("a")
+
+
+class Flatten(Same):
+    def stack(self, name):
+        """One vector has no layers."""
+
+
+class Masked(Same):
+    """`inner` steps all leaves but `c`, which plain SGD steps."""
+
+    rate = 0.01
+
+    def halve_rate(self):
+        self.rate /= 2
+        self.inner.halve_rate()
+
+    def inside(self, tree):
+        return {k: x for k, x in tree.items() if k != "c"}
+
+    def step(self, w, g, loss):
+        def gradient(part):
+            return self.inside(loss.gradient(w | part))
+
+        new = self.inner.step(
+            self.inside(w), self.inside(g), Loss(loss.value, gradient)
+        )
+        return new | {k: w[k] - self.rate * g[k] for k in w.keys() - new.keys()}
+
+    def evaluated(self, w):
+        return w | self.inner.evaluated(self.inside(w))
 
 
 class Guard(Same):
@@ -294,7 +346,14 @@ class ScheduleFree(Same):
 class Revising(Stepping, Same):
     def parts(self, w, g, loss):
         parts = self.inner.parts(w, g, loss).items()
-        return {k: self.revised(w[k], g[k], *part) for k, part in parts}
+        return {k: self.by_layer(k, w[k], g[k], *part) for k, part in parts}
+
+    def by_layer(self, name, w, g, u, rate, decay):
+        if name not in self.stacks:
+            return self.revised(w, g, u, rate, decay)
+        layers = zip(*np.broadcast_arrays(w, g, u, decay), strict=True)
+        parts = [self.revised(w, g, u, rate, decay) for w, g, u, decay in layers]
+        return np.stack([x[0] for x in parts]), rate, np.stack([x[2] for x in parts])
 
 
 class Cautious(Revising):

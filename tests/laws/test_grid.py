@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import eqopt
-from tests.helpers import sampled
+from tests.helpers import in_sample, sampled
 from tests.laws import meanings
 from tests.laws.wrappers import GIVING_STEPS, NEEDING_STEPS, WRAPPERS, WRITES, Base
 
@@ -24,6 +25,7 @@ BEFORE_SCALE = {
     "LossScale",
     "bridged",
     "clipped",
+    "ConditionallyTransform",
     "Masked",
     "Monitor",
     "opaque",
@@ -34,6 +36,7 @@ NEEDING_LEAVES = {
     "Cautious",
     "Freeze",
     "Hyperball",
+    "Masked",
     "Monitor",
     "Multiply",
     "Proximal",
@@ -43,23 +46,44 @@ NEEDING_LEAVES = {
 }
 
 
-def is_refused(outer, inner, dtype):
-    """The manual's table of the orders that are."""
+def is_out_of_order(outer, inner):
+    """The manual's table of the orders that are refused."""
     return (
         (outer in NEEDING_STEPS and inner not in GIVING_STEPS)
         or (outer in {"EMA", "Average", "DiLoCo", "Lookahead"} and inner == "SAM")
         or (outer == "MultiSteps" and inner == "opaque")
         or (outer in BEFORE_SCALE and inner == "LossScale")
         or (outer == "Flatten" and inner in NEEDING_LEAVES)
+    )
+
+
+def is_refused(outer, inner, dtype):
+    return (
+        is_out_of_order(outer, inner)
         or (outer == "Flatten" and inner in WRITES and dtype == "bfloat16")
         or ("ConditionallyTransform" in (outer, inner) and outer != "bridged")
     )
 
 
+REFUSED = [cell for cell in CELLS if is_refused(*cell)]
+ACCEPTED = [cell for cell in CELLS if not is_refused(*cell)]
+# The class that a refusal blames, where the grid has another name for it.
+BLAMED = {"bridged": "FromOptax", "clipped": "ClipByGlobalNorm", "opaque": "SAM"}
+
+
+def sides(outer, inner, dtype):
+    """Each wrapper as outer and as inner, and those that round also in 16 bits."""
+    found = ("outer", outer), ("inner", inner)
+    return [(*x, dtype) for x in found if dtype == "float32" or x[1] in WRITES]
+
+
+SAMPLE = sampled(ACCEPTED, 4, sides)
+
+
 def problem(is_guarded):
     """Weights that bfloat16 holds exactly, and targets that lie well below them."""
     rng = np.random.default_rng(0)
-    shapes = {"a": (64, 64), "b": (64,)}
+    shapes = {"a": (64, 64), "b": (64,), "c": (4,)}
     w = {k: 1.25 + rng.integers(64, size=s) / 128 for k, s in shapes.items()}
     far = {k: rng.normal(-1, 1, s) for k, s in shapes.items()}
     targets = [
@@ -89,26 +113,69 @@ def meant(model, w, targets):
     return w, model.evaluated(w)
 
 
-def actual(opt, w, targets, dtype):
+def weights(w, dtype, on_a_mesh=False):
     w = {k: jnp.asarray(x.astype("float32"), dtype) for k, x in w.items()}
+    if not on_a_mesh:
+        return w
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    return jax.device_put(w, NamedSharding(mesh, PartitionSpec()))
+
+
+def actual(opt, w, targets):
     step, state = eqopt.make_step(loss, opt), opt.init(w)
     for i, target in enumerate(targets):
         w = jax.tree.map(jnp.negative, w) if i == EDIT else w
         w, state, _ = step(w, state, jax.tree.map(np.float32, target))
-    return w, eqopt.eval_params(opt, state, w)
+    return (w, eqopt.eval_params(opt, state, w)), state
 
 
-@pytest.mark.parametrize(("outer", "inner", "dtype"), sampled(CELLS, 50))
+def nested(outer, inner, rate):
+    return WRAPPERS[outer][0](WRAPPERS[inner][0](Base(rate)))
+
+
+def test_the_sample_has_every_wrapper_on_both_sides():
+    outers, inners, _ = map(set, zip(*in_sample(SAMPLE), strict=True))
+    assert inners == WRAPPERS.keys()
+    # Around a whole optimizer this one is always refused, and every refusal is tested.
+    assert outers == WRAPPERS.keys() - {"ConditionallyTransform"}
+
+
+def expect_refusal(outer, inner, w):
+    if is_out_of_order(outer, inner):
+        names = (BLAMED.get(name, name) for name in (outer, inner))
+        message = "^{} cannot go (around|outside) {}: .*(Put|Leave) ".format(*names)
+    elif "ConditionallyTransform" in (outer, inner):
+        # Only `step` can tell, since a later stage may yet descend on an `update`.
+        opt = nested(outer, inner, 0.05)
+        with pytest.raises(ValueError, match="raw gradient .*`ConditionallyTransform`"):
+            opt.step(w, w, opt.init(w))
+        return
+    else:
+        message = f"^Flatten hides the weights' dtypes, which {inner} "
+    with pytest.raises(ValueError, match=message):
+        nested(outer, inner, 0.05).init(w)
+
+
+@pytest.mark.parametrize("outer", sorted({cell[0] for cell in REFUSED}))
+def test_a_refusal_comes_by_init_and_names_the_pair(outer):
+    w, _ = problem(is_guarded=False)
+    for _, inner, dtype in (cell for cell in REFUSED if cell[0] == outer):
+        expect_refusal(outer, inner, weights(w, dtype))
+
+
+@pytest.mark.parametrize(("outer", "inner", "dtype"), SAMPLE)
 def test_a_cell(outer, inner, dtype):
-    (build, mean), (build_inner, mean_inner) = WRAPPERS[outer], WRAPPERS[inner]
+    mean, mean_inner = WRAPPERS[outer][1], WRAPPERS[inner][1]
     w, targets = problem(is_guarded=mean is meanings.Guard)
     # In bfloat16 a step is under half the spacing of the weights.
     rate = 0.05 if dtype == "float32" else 0.004
-    if is_refused(outer, inner, dtype):
-        with pytest.raises(ValueError, match="Put |use |Leave "):
-            actual(build(build_inner(Base(rate))), w, targets[:1], dtype)
-        return
-    found = actual(build(build_inner(Base(rate))), w, targets, dtype)
+    is_sharded = "ShardState" in (outer, inner)
+    start = weights(w, dtype, is_sharded)
+    found, state = actual(nested(outer, inner, rate), start, targets)
+    if is_sharded:
+        assert not all(x.is_fully_replicated for x in jax.tree.leaves(state))
+    if outer == "ShardState":
+        assert all(x.is_fully_replicated for x in found[0].values())
     expected = meant(mean(mean_inner(meanings.Base(rate))), w, targets)
     unmoved = meant(mean(mean_inner(meanings.Base(1e-9))), w, targets)
     for got, want, still in zip(found, expected, unmoved, strict=True):

@@ -15,7 +15,7 @@ class BaseState(extend.AbstractCountedState):
 
 
 class Base(extend.AbstractTreeRule[BaseState]):
-    """The innermost stage, which reads the loss."""
+    """The innermost stage, which reads the loss and shows whether a leaf is a stack."""
 
     learning_rate: extend.NonNegative
     weight_decay: extend.NonNegative = 0.1
@@ -29,7 +29,8 @@ class Base(extend.AbstractTreeRule[BaseState]):
         mu = extend.each(lambda g, mu: (mu + g) / 2, grads, state.mu)
         value = context.objective.value
         rate = self.learning_rate / (1 + jnp.maximum(value, -value / 2))
-        return context.steps(mu, rate, self.weight_decay), BaseState(mu)
+        u = extend.each(lambda mu, x: mu / (1 + len(x.stack)), mu, context.layouts)
+        return context.steps(u, rate, self.weight_decay), BaseState(mu)
 
 
 def two_in_three(step):
@@ -42,6 +43,11 @@ def shrunk(weights, rate):
 
 def bridged(inner):
     return eqopt.from_optax(optax.chain(optax.identity(), eqopt.to_optax(inner)))
+
+
+def masked(inner):
+    last = eqopt.select.path("c", required=False)
+    return eqopt.Chain(eqopt.Masked(eqopt.SGD(0.01), last), eqopt.Masked(inner, ~last))
 
 
 def given(wrapper, *args, **kwargs):
@@ -70,14 +76,14 @@ WRAPPERS = {
     "DiLoCo": (given(eqopt.DiLoCo, 4, 0.7, 0.5), meanings.DiLoCo),
     "EMA": (given(eqopt.EMA, 0.8), meanings.EMA),
     "EMANesterov": (given(eqopt.EMANesterov, 0.5, 0.8, 3, 99), meanings.EMANesterov),
-    "Flatten": (eqopt.Flatten, meanings.Same),
+    "Flatten": (eqopt.Flatten, meanings.Flatten),
     "Freeze": (given(eqopt.Freeze, eqopt.select.path("b")), meanings.Freeze),
     "Hyperball": (eqopt.Hyperball, meanings.Hyperball),
     "Kahan": (eqopt.Kahan, meanings.Same),
     "Offload": (eqopt.Offload, meanings.Same),
     "Lookahead": (given(eqopt.Lookahead, 4, 0.5), meanings.Lookahead),
     "LossScale": (given(eqopt.LossScale, 4.0, 3), meanings.Guard),
-    "Masked": (given(eqopt.Masked, True), meanings.Same),
+    "Masked": (masked, meanings.Masked),
     "MasterWeights": (eqopt.MasterWeights, meanings.Same),
     "Maximize": (eqopt.Maximize, meanings.Maximize),
     "Monitor": (given(eqopt.Monitor, 2), meanings.Same),
@@ -90,7 +96,7 @@ WRAPPERS = {
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
     "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
     "SkipSpikes": (given(eqopt.SkipSpikes, 16), meanings.SkipSpikes),
-    "Stacked": (given(eqopt.Stacked, 0), meanings.Same),
+    "Stacked": (given(eqopt.Stacked, eqopt.select.path("a")), meanings.Stacked),
     "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
