@@ -123,6 +123,7 @@ from ._optimizers.yogi import Yogi as Yogi
 from ._precision.compress_state import CompressState as CompressState
 from ._precision.kahan import Kahan as Kahan
 from ._precision.master_weights import MasterWeights as MasterWeights
+from ._precision.round_to_nearest import RoundToNearest as RoundToNearest
 from ._precision.stochastic_rounding import StochasticRounding as StochasticRounding
 from ._protocol.optimizer import AbstractOptimizer as AbstractOptimizer
 from ._protocol.state import AbstractCountedState as AbstractCountedState
@@ -137,8 +138,10 @@ from ._surgery.replace import replace as replace
 from ._surgery.reset import reset as reset
 from ._train.fit.loop import fit as fit
 from ._train.flush import flush as flush
+from ._train.layerwise import Layerwise as Layerwise
 from ._train.make_step import make_step as make_step
 from ._train.run import run as run
+from ._train.step_memory import step_memory as step_memory
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm
 from ._transforms.block import ScaleByParamBlockRms as ScaleByParamBlockRms
@@ -190,6 +193,7 @@ from ._wrappers.monitor import Monitor as Monitor
 from ._wrappers.multi_steps import MultiSteps as MultiSteps
 from ._wrappers.multi_steps import MultiStepsState as MultiStepsState
 from ._wrappers.offload import Offload as Offload
+from ._wrappers.per_shard import PerShard as PerShard
 from ._wrappers.proximal import Proximal as Proximal
 from ._wrappers.radial_brake import RadialBrake as RadialBrake
 from ._wrappers.sam import SAM as SAM

@@ -1,12 +1,17 @@
 """Annotations, and the run-time checking of public signatures."""
 
 import functools
+import inspect
+import re
+import reprlib
+import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import jax
 from beartype import BeartypeConf, beartype
-from jaxtyping import ArrayLike, Inexact, Shaped, jaxtyped
+from beartype.door import is_bearable
+from jaxtyping import ArrayLike, Inexact, Shaped, TypeCheckError, jaxtyped
 
 # jaxtyping's `PyTree` and JAX's `KeyPath` are unknown types to a static checker, which
 # would report everything that users get from us as partly unknown.
@@ -32,11 +37,36 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # As for static checkers, an int is a fine float.
 CONF = BeartypeConf(is_pep484_tower=True, is_color=False)
+_VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 
 def checked(fn: _Function) -> _Function:
     """Check each call of `fn` against its annotations."""
-    return jaxtyped(typechecker=beartype(conf=CONF))(fn)
+    typed = jaxtyped(typechecker=beartype(conf=CONF))(fn)
+
+    @functools.wraps(fn)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return typed(*args, **kwargs)
+        except TypeCheckError:
+            _name_the_argument(fn, args, kwargs)
+            raise
+
+    return cast(_Function, run)
+
+
+def _name_the_argument(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise an error of one line, where jaxtyping's prints the whole model."""
+    signature = inspect.signature(fn)
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        hint, is_one = parameter.annotation, parameter.kind not in _VARIADIC
+        if is_one and not is_bearable(value, hint, conf=CONF):
+            wanted = re.sub(r"\b[\w.]+\.|<class '|'>", "", str(hint))
+            raise TypeCheckError(
+                f"{fn.__qualname__}: parameter '{name}' must be "
+                f"{textwrap.shorten(wanted, 120)}, but got {reprlib.repr(value)}."
+            ) from None
 
 
 def promoting(fn: _Function) -> _Function:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._model.masks import Mask, chosen
-from .._numerics.arrays import cast_like, widen, working_dtype
+from .._numerics.arrays import as_operand, cast_like, working_dtype
 from .._numerics.random import as_key
 from .._numerics.scalars import scalar
 from .._numerics.trees import each, leaves, only
@@ -59,7 +59,7 @@ class InitContext(_Surroundings):
     @property
     def weights(self) -> Params:
         """The weights that the stage sees, in at least float32."""
-        return jax.tree.map(widen, self._params)
+        return jax.tree.map(as_operand, self._params)
 
     def init(self, helper: OptimizerLike, weights: Params = None) -> OptState:
         """The state of an optimizer that the stage runs on the side, with `update`."""
@@ -79,7 +79,7 @@ class Context(_Surroundings):
     def weights(self) -> Params:
         """The weights, in at least float32. Reading them makes `update` need them."""
         self._call.need_params(self._stage)
-        return jax.tree.map(widen, self._params)
+        return jax.tree.map(as_operand, self._params)
 
     @property
     def has_weights(self) -> bool:
@@ -116,6 +116,8 @@ class Context(_Surroundings):
         key = as_key(self._stage._key_data(None) if data is None else data)
         if data is None and (number := self._call.numbers.get(id(self.count))):
             key = jax.random.fold_in(jax.random.split(key)[0], number)
+        if self._stage.samples and self._call.shard is not None:
+            key = jax.random.fold_in(jax.random.split(key)[1], self._call.shard)
         return jax.random.fold_in(key, self.count)
 
     @property

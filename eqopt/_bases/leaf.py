@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from .._model.layout import Layout
-from .._numerics.arrays import cast_like, widen, working_dtype
+from .._numerics.arrays import as_operand, cast_like, working_dtype
 from .._numerics.trees import leaves
 from .._protocol.objective import Objective
 from .._protocol.state import AbstractCountedState, Role, age, declarations, fields_of
@@ -129,7 +129,7 @@ class AbstractByLeaf(AbstractHooked[Counted]):
         ) -> tuple[Any, Counted]:
             def param() -> Array:
                 context._call.need_params(self)
-                return widen(weight)
+                return as_operand(weight)
 
             (is_usual, layout, masks), (index, decay, factor) = sort, rest
             grad = grad.astype(working_dtype(weight))

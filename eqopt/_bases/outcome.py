@@ -83,9 +83,7 @@ class Outcome:
         if restart:
             start = eqx.combine(each(cast_like, weights, params), params)
             state = context.restarted(context._inner.optimizer, state, start)
-        stored, state = write_exactly(
-            weights, context._inner_with(state), context._model
-        )
+        stored, state = write_exactly(weights, context._inner_with(state), call)
         results = merge(call.emit_weights(stored, params), self._finished())
         return Outcome(state, results, call.want, context)
 
@@ -168,7 +166,7 @@ class WrapperContext(Context):
             outcome = Outcome(new, results, self._form, self)
         else:
             self._infer("owns_weights")
-            start, state = write_exactly(weights, self._inner, self._model)
+            start, state = write_exactly(weights, self._inner, call)
             whole = eqx.combine(start, params)
             moved, new = apply(grads, state, whole, call.wanting(Want.WEIGHTS))
             results = call.emit_weights(eqx.combine(moved, start), params)
@@ -230,7 +228,8 @@ class WrapperContext(Context):
     ) -> tuple[Outcome, Bool[Array, ""]]:
         """Run `inner` if the gradients are finite, and say whether they were.
 
-        That includes any gradient that `inner` takes itself.
+        That includes any gradient that `inner` takes itself, the loss, and any other
+        number among the extra arguments.
 
         Args:
             scale: What the loss was multiplied by. The gradients are divided by it.
@@ -246,7 +245,7 @@ class WrapperContext(Context):
             plain = unscaled(grads, scale)
             return self.run(plain, objective=objective._scaled(scale, grads, plain))
 
-        finite = all_finite(grads)
+        finite = all_finite(grads) & self._has_sound_numbers()
         outcome = self._unless_skipped(finite | anyway, take)
         if evaluations:  # a gradient that was not finite has left a NaN behind
             arrays = jax.tree.leaves((outcome._results, fetched(outcome.inner_state)))
@@ -254,6 +253,15 @@ class WrapperContext(Context):
             finite &= ~jnp.array(spoilt, bool).any()
             return self._unless_skipped(finite | anyway, lambda: outcome), finite
         return outcome, finite
+
+    def _has_sound_numbers(self) -> Any:
+        """Whether the loss and `weight` are finite, and no other scalar is NaN."""
+        given = self._call.extra | dict(self.objective._given)
+        is_sound = True
+        for name, x in given.items():
+            if name not in ("aux", "grad") and eqx.is_inexact_array(x) and x.ndim == 0:
+                is_sound &= jnp.isfinite(x) if name in ("value", "weight") else x == x
+        return is_sound
 
     def _unless_skipped(
         self, pred: ArrayLike, take: Callable[[], Outcome], usually: bool = True

@@ -16,9 +16,9 @@ from jaxtyping import Array, Inexact
 from .._model.layout import Layout, by_layer
 from .._numerics.arithmetic import bounded
 from .._numerics.arrays import (
+    as_operand,
     place_with,
     placed_leading,
-    widen,
 )
 from .._numerics.trees import is_none
 from .._protocol.call import Call
@@ -54,7 +54,7 @@ def _on_layers(
 
         def param() -> Array:
             leaf._param()
-            return widen(weight)
+            return as_operand(weight)
 
         own = dataclasses.replace(
             leaf,
@@ -111,7 +111,7 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
                 one = functools.partial(init, layout.one_layer())
                 state = by_layer(one, layout)(weight)
                 return jax.tree.map(lambda x: place_with(x, weight), state)
-            weight = widen(weight)
+            weight = as_operand(weight)
             state = jax.tree.map(
                 lambda x: place_with(x, weight), rule.init_leaf(weight)
             )
@@ -146,7 +146,7 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
             if not isinstance(result, Step):
                 result = rule._bare_direction(result, leaf)
             result = result if factor is None else scale_rate(result, factor)
-            return call.finish(result, weight), new
+            return call.finish(result, weight, leaf.index), new
 
         run = rule._on_leaves(
             hook, Context(rule, params, call.model, grads, state, call)

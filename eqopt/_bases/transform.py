@@ -53,5 +53,5 @@ class AbstractTransform(AbstractHooked[State]):
         results, new = stage.transform(grads, state, context)
         new = eqx.combine(each(cast_like, self._next_state(new, state), state), state)
         if self.gives_weights:
-            return call.emit_weights(results, params), new
+            return call.emit_weights(call.rounded(results, params), params), new
         return call.emit(call.multiplied(results), params), new

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from .._model.layers import as_reading
 from .._model.views import Views
-from .._numerics.arrays import cast_like, widen
+from .._numerics.arrays import as_operand, cast_like, widen
 from .._numerics.trees import each, leaves
 from .._optax.bridge import as_optimizer
 from .._protocol.call import Call, Want
@@ -149,7 +149,7 @@ def weights_to_evaluate(
     """The result of `eval_weights`, after any edit of the model since the last step."""
     if isinstance(state, AbstractAnchoredState) and not wrapper.shares_state:
         state = _following_edits(state, params, model)
-    return wrapper._at_step(state).eval_weights(state, jax.tree.map(widen, params))
+    return wrapper._at_step(state).eval_weights(state, jax.tree.map(as_operand, params))
 
 
 def _anchored(state: Any, weights: Params) -> Any:

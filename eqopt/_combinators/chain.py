@@ -8,14 +8,17 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
+from .._model.picks import Picks, overlaid
 from .._numerics.random import split_key
 from .._numerics.trees import leaves, only, quoted
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.call import Call, Want
+from .._protocol.frozen import apply_around
 from .._protocol.objective import Objective
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.streams import weights_after
-from .._protocol.walk import Child, is_rate, rate_stages
+from .._protocol.traits import within
+from .._protocol.walk import Child, is_rate, rate_stages, walk
 from .._typing import KeyPath, Params, PyTree, Updates
 from ._streams import (
     AbstractMultiStream,
@@ -99,8 +102,8 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
         self, params: Params, model: PyTree, key: Array | None
     ) -> tuple[Any, ...]:
         keys = split_key(key, len(self.stages))
-        parts = zip(self.stages, self._weights(params), keys, strict=False)
-        return tuple(stage._init(weights, model, k) for stage, weights, k in parts)
+        children = zip(self.stages, self._weights(params), keys, strict=False)
+        return tuple(stage._init(weights, model, k) for stage, weights, k in children)
 
     def _apply(
         self, grads: Updates, state: tuple[Any, ...], params: Params, call: Call
@@ -133,20 +136,28 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
             return own.then(earlier) if i else call.objective
 
         stack, states, is_done = unpack(grads, self.n_in), [], False
-        parts = self._children(state, params, call.model)
-        applying = _applying_rates(parts, call.model) if call.rates else {}
-        for i, part in enumerate(parts[:n]):
-            stage, weights = self.stages[i], part.params
+        children = self._children(state, params, call.model)
+        applying = _applying_rates(children, call.model) if call.rates else {}
+        for i, child in enumerate(children[:n]):
+            stage, weights = self.stages[i], child.params
             # The last stage finishes the job, so that any `cond` in it has the write.
             is_done = i == len(state) - 1 and _are_same(weights, params)
             rates = {p: x for p, x in call.rates.items() if applying.get(p) == i}
             told = dataclasses.replace(call, objective=objective(i), rates=rates)
-            results, new = stage._apply(
+            results, new = apply_around(
+                (child.hidden or {}) if stage.n_in == stage.n_out == 1 else {},
+                stage,
                 pack(stack[: stage.n_in]),
-                part.state,
+                child.state,
                 weights,
                 told if is_done else told.wanting(Want.UPDATES),
             )
+            if child.hidden and stage.n_in > stage.n_out == 1:
+                results = overlaid(
+                    child.hidden,
+                    params if is_done and call.want is Want.WEIGHTS else None,
+                    results,
+                )
             stack[: stage.n_in] = unpack(results, stage.n_out)
             states.append(new)
         if is_done or call.want is Want.UPDATES:
@@ -156,15 +167,33 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
     def _children(
         self, state: tuple[Any, ...], params: Params, model: PyTree
     ) -> Sequence[Child]:
-        return list(map(Child, self.stages, state, self._weights(params)))
+        children, hidden = [], {}
+        for stage, own, weights in zip(
+            self.stages, state, self._weights(params), strict=False
+        ):
+            children.append(Child(stage, own, weights, hidden=hidden or None))
+            if len(children) < len(self.stages):
+                hidden = _frozen_by(children[-1], model)
+        return children
 
 
-def _applying_rates(parts: Sequence[Child], model: PyTree) -> dict[KeyPath, int]:
+def _frozen_by(child: Child, model: PyTree) -> Picks:
+    """The layers and rows that are frozen in or before it, and so for later stages."""
+    hidden = dict(child.hidden or {})
+    may_freeze = any(x._wraps and x._joins == "route" for x in within(child.optimizer))
+    for visit in walk(child, model) if may_freeze and child.params is not None else ():
+        for path, pick in (visit.hidden or {}).items():
+            if pick is not True and not visit.is_helper:
+                hidden[path] = pick | hidden.get(path, False)
+    return hidden
+
+
+def _applying_rates(children: Sequence[Child], model: PyTree) -> dict[KeyPath, int]:
     """For each leaf, the number of the stage that `rate_stages` would find."""
     found = [
         (is_rate(visit), i, path)
-        for i, part in enumerate(parts)
-        for path, visit in rate_stages(part, model).items()
+        for i, child in enumerate(children)
+        for path, visit in rate_stages(child, model).items()
     ]
     return {path: i for _, i, path in sorted(found, key=lambda x: x[:2])}
 

@@ -13,6 +13,7 @@ from typing import (
     ClassVar,
     TypeAlias,
     TypeVar,
+    cast,
     get_args,
     get_type_hints,
 )
@@ -141,6 +142,20 @@ def _advice(name: str, value: Any) -> str:
     return " For a rate or a decay for each group, layer or element, use `Multiply`."
 
 
+def _is_model(value: Any) -> bool:
+    """Whether it holds weights, and is no schedule that is learnt."""
+    if not isinstance(value, eqx.Module) or isinstance(value, AbstractChecked):
+        return False
+    if not any(eqx.is_inexact_array(x) for x in jax.tree.leaves(value)):
+        return False
+    if type(value).__module__.startswith("equinox.nn"):
+        return True
+    try:
+        return eqx.filter_eval_shape(cast(Any, value), jnp.int32(0)).shape != ()
+    except Exception:  # a model fails on a step's number in a way of its own
+        return True
+
+
 class AbstractChecked(eqx.Module):
     """A Module whose constructor checks each field against its annotation.
 
@@ -165,6 +180,12 @@ class AbstractChecked(eqx.Module):
                 raise TypeCheckError(
                     f"{what} is the class {value.__name__}; pass an instance, "
                     f"{value.__name__}(...)."
+                )
+            if bounds and _is_model(value):
+                raise TypeCheckError(
+                    f"{what} is a {type(value).__name__}, which looks like the model. "
+                    "Unlike in PyTorch, an optimizer is built from its settings alone, "
+                    "and the model goes to `opt.init(model)`."
                 )
             is_flag = bounds and isinstance(value, bool)
             if is_flag or not is_bearable(value, hint, conf=CONF):

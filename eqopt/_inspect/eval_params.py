@@ -7,12 +7,14 @@ from jaxtyping import Array
 
 from .._bases.wrapper import AbstractWrapper, weights_to_evaluate
 from .._model.picks import overlaid
-from .._numerics.arrays import cast_like, widen
+from .._numerics.arrays import as_operand, cast_like, keeping_infinite, placed, widen
 from .._numerics.memory import fetched
-from .._numerics.trees import leaves, trainable
-from .._optax.bridge import OptaxLike, as_optimizer
+from .._numerics.trees import each, leaves, trainable
+from .._optax.bridge import FromOptax, OptaxLike, as_optimizer
+from .._optax.states import optax_eval_weights
 from .._protocol.checks import check_state
 from .._protocol.optimizer import AbstractOptimizer, abstract_state
+from .._protocol.slots import slots
 from .._protocol.walk import Child
 from .._typing import KeyPath, PyTree, checked, promoting
 from ..tree import tree_ravel
@@ -38,6 +40,10 @@ def _evaluated(child: Child, model: PyTree) -> dict[KeyPath, Array]:
     own = None
     if isinstance(optimizer, AbstractWrapper):
         own = weights_to_evaluate(optimizer, state, params, model)
+    elif isinstance(optimizer, FromOptax) and (
+        found := optax_eval_weights(state, each(as_operand, params))
+    ):
+        return found
     if own is not None and not optimizer.takes_detours:
         return leaves(own)
     # Having undone a detour, an average further in has the last word.
@@ -50,14 +56,26 @@ def _evaluated(child: Child, model: PyTree) -> dict[KeyPath, Array]:
     return found
 
 
+def _beside(state: PyTree, params: PyTree) -> PyTree:
+    """`state`, sharded as the weights are, which under `ShardState` it is not."""
+    weights = leaves(params)
+    return jax.tree.structure(state).unflatten(
+        placed(x, weights[leaf])
+        if leaf in weights and x.shape == weights[leaf].shape
+        else x
+        for _, x, _, _, leaf in slots(state, params)
+    )
+
+
 @eqx.filter_jit
 @promoting
 def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
     check_state(state, abstract_state(optimizer, model))
     params = trainable(model)
-    found = _evaluated(Child(optimizer, fetched(state), params), model)
+    found = _evaluated(Child(optimizer, _beside(fetched(state), params), params), model)
     return jax.tree.map_with_path(
-        lambda p, w: jnp.copy(cast_like(found[p], w)) if p in found else None, params
+        lambda p, w: jnp.copy(keeping_infinite(found[p], w)) if p in found else None,
+        params,
     )
 
 
@@ -69,8 +87,8 @@ def eval_params(
 
     Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
     under `Lookahead`, the unperturbed ones under `SAM`, and the `eval_weights` of a
-    wrapper of your own, wherever in `opt` these are. Of several averages, the
-    outermost decides.
+    wrapper of your own, wherever in `opt` these are. Optax's schedule-free and SAM
+    states count too. Of several averages, the outermost decides.
 
     Such leaves have the model's dtypes and buffers of their own, so they outlive the
     donation of `state`. Any other leaf is `model`'s own array.

@@ -23,6 +23,35 @@ def widen(x: ArrayLike) -> Array:
     return jnp.asarray(x, working_dtype(x))
 
 
+def as_operand(weight: Array) -> Array:
+    """A weight to compute with: in at least float32, and 0 where it is infinite.
+
+    An attention mask holds -inf, of which a decay, a norm or a difference would make
+    NaN. Whatever is computed for such an element is dropped when the weight is written.
+    """
+    wide = widen(weight)
+    return jax.lax.select(jnp.isinf(wide), jnp.zeros_like(wide), wide)
+
+
+def keeping_infinite(new: Array, weight: Array) -> Array:
+    """`new` in the dtype of `weight`, and `weight` itself where that is infinite."""
+    new = cast_like(new, weight)
+    return (
+        jnp.where(jnp.isinf(weight), weight, new) if new.shape == weight.shape else new
+    )
+
+
+def checksum(tree: PyTree) -> Array:
+    """A hash of a tree's floating-point values that does not depend on their order."""
+
+    def total(x: Array) -> Array:
+        values = jax.lax.stop_gradient(jnp.real(x)).astype(jnp.float32)
+        bits = jax.lax.bitcast_convert_type(values, jnp.uint32)
+        return (bits ^ (bits >> 15)).sum(dtype=jnp.uint32)
+
+    return sum(map(total, jax.tree.leaves(tree)), jnp.uint32(0))
+
+
 def placed(x: Array, reference: Array) -> Array:
     """`x`, split over explicit mesh axes as `reference` is."""
     sharding = jax.typeof(reference).sharding

@@ -18,8 +18,8 @@ import optax
 from jaxtyping import Array
 from wadler_lindig import TextDoc
 
-from .._numerics.arrays import cast_like, place_with, widen, working_dtype
-from .._numerics.trees import each, is_none, leaves, nodes, only
+from .._numerics.arrays import as_operand, cast_like, place_with, working_dtype
+from .._numerics.trees import each, is_none, leaves, nodes, only, quoted
 from .._protocol.call import Call
 from .._protocol.exact import AbstractRounding
 from .._protocol.optimizer import AbstractOptimizer, Report
@@ -27,7 +27,10 @@ from .._protocol.slots import slots, states_in
 from .._protocol.state import AbstractState
 from .._protocol.traits import within
 from .._protocol.walk import Child
+from .._protocol.windows import Window
 from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
+from .accumulation import ended, windows_in
+from .states import is_private
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 OptimizerLike: TypeAlias = AbstractOptimizer[Any] | OptaxLike
@@ -103,6 +106,26 @@ class _Guest:
         return self.opt.update(updates, state, self._stored(params), **extra_args)
 
 
+def _examples(full: Updates, grads: Updates, params: Params) -> Updates:
+    """For DP-SGD, which would take the rows of one gradient for examples."""
+    given = leaves(grads)
+    for path, weight in leaves(params).items():
+        if path in given and given[path].ndim == weight.ndim:
+            raise ValueError(
+                f"DP-SGD needs a gradient for each example, along a leading axis, but "
+                f"{quoted(path)} has only one. Use `jax.vmap(jax.grad(loss))`, or "
+                "`make_step(..., per_example=True)`."
+            )
+    size = max([1, *map(len, given.values())])
+
+    def rows(grad: Array, weight: Array) -> Array:
+        # An empty batch, as Poisson sampling draws, must still get its noise.
+        is_empty = grad.ndim == weight.ndim or not len(grad)
+        return jnp.zeros((size, *weight.shape), grad.dtype) if is_empty else grad
+
+    return each(rows, full, params)
+
+
 class FromOptax(AbstractOptimizer[Any]):
     """An Optax transformation, with its own state. See `from_optax`."""
 
@@ -133,7 +156,7 @@ class FromOptax(AbstractOptimizer[Any]):
             with contextlib.suppress(ValueError):
                 return self._start(placeholder())
             params = jnp.zeros(1)
-        weights = jax.tree.map(widen, params)
+        weights = jax.tree.map(as_operand, params)
         weights = _plugged(weights, self._hole(weights))
         with _hosting(params) as guests:
             return self.tx.init(weights), guests
@@ -143,7 +166,7 @@ class FromOptax(AbstractOptimizer[Any]):
         arrays = (
             place_with(slot.value, weights[slot.leaf])
             if slot.leaf is not None and eqx.is_inexact_array(slot.value)
-            else slot.value
+            else jnp.copy(slot.value)  # or donating the state would delete a user's key
             for slot in slots(state, params)
         )
         return jax.tree.structure(state).unflatten(arrays)
@@ -161,12 +184,26 @@ class FromOptax(AbstractOptimizer[Any]):
             extra = {k: x for k, x in extra.items() if k in takes or k not in _OFFERED}
         if extra.get("grad") is not None:
             extra["grad"] = each(fill, params, extra["grad"])
-        weights = jax.tree.map(widen, params)
-        full, seen = _plugged((each(fill, params, grads), weights), self._hole(weights))
-        with _hosting(params):
-            updates, new = optax.with_extra_args_support(self.tx).update(
-                full, state, seen if call.has_params else None, **extra
-            )
+        weights, full = jax.tree.map(as_operand, params), each(fill, params, grads)
+        if call.has_params and is_private(state):
+            full = _examples(full, grads, params)
+        full, seen = _plugged((full, weights), self._hole(weights))
+        flushes = call.extra.get("flush") and self._window(state)
+        if flushes:
+            if call.extra.get("has_batch", True):
+                raise TypeError(
+                    "Optax's MultiSteps takes no `flush=True`. Call `eqopt.flush` after"
+                    " the step, or use `eqopt.MultiSteps`."
+                )
+            extra = {k: x for k, x in extra.items() if k not in _OFFERED - {"aux"}}
+
+        def update(state: Any) -> tuple[Updates, Any]:
+            with _hosting(params):
+                return optax.with_extra_args_support(self.tx).update(
+                    full, state, seen if call.has_params else None, **extra
+                )
+
+        updates, new = ended(update, state) if flushes else update(state)
         updates, given = each(lambda _, x: x, params, updates), leaves(grads)
         new = jax.tree.map(cast_like, new, state)
         if len(given) < len(leaves(params)):
@@ -177,6 +214,10 @@ class FromOptax(AbstractOptimizer[Any]):
                 for old, x in pairs
             )
         return call.emit(call.multiplied(only(updates, given)), params), new
+
+    def _window(self, state: Any) -> Window | None:
+        steps = [x.mini_step for x in windows_in(state)]
+        return Window((jnp.stack(steps) > 0).any(), jnp.zeros(())) if steps else None
 
     def _children(self, state: Any, params: Params, model: PyTree) -> Sequence[Child]:
         if not any(isinstance(x, AbstractState) for x in states_in(state).values()):

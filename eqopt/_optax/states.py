@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
-from .._numerics.trees import nodes
-from .._typing import OptState
+from .._numerics.trees import leaves, nodes
+from .._typing import KeyPath, OptState, Params
 
 # Those that are not safe to compress. Two come to hold the weights, and the others are
 # as their twins here.
@@ -43,3 +44,26 @@ def is_private(state: OptState) -> bool:
     """Whether `state` has DP-SGD's, which clips each example's gradient."""
     kind = optax.contrib.DifferentiallyPrivateAggregateState
     return any(isinstance(node, kind) for node in nodes(state).values())
+
+
+def optax_eval_weights(state: OptState, params: Params) -> dict[KeyPath, Any]:
+    """By path, a schedule-free state's average, or the weights before an ascent."""
+    weights, found = leaves(params), {}
+
+    def by_weight(tree: Any) -> Any:
+        if not leaves(tree).keys() <= weights.keys():
+            raise ValueError(
+                "`eval_params` cannot tell the weights apart inside an Optax wrapper "
+                "such as `flatten`. Use `eqopt.Flatten` in its place."
+            )
+        return leaves(tree).items()
+
+    for node in nodes(state).values():
+        if isinstance(node, optax.contrib.SAMState):
+            is_away = node.steps_since_sync > 0
+            for path, x in by_weight(node.cache):
+                found[path] = jnp.where(is_away, x, weights[path])
+        elif isinstance(node, optax.contrib.ScheduleFreeState):
+            for path, z in by_weight(node.z):
+                found[path] = z + (found.get(path, weights[path]) - z) / node.b1
+    return found

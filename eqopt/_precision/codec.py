@@ -23,9 +23,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, BFloat16, UInt16, UInt32
 
 from .._numerics.arrays import cast_like, placed
-from .._typing import promoting
-from .quantized import Quantized
-from .rounding import (
+from .._numerics.rounding import (
     as_bfloat16,
     as_bits,
     first_index,
@@ -34,6 +32,8 @@ from .rounding import (
     round_randomly,
     top_half,
 )
+from .._typing import promoting
+from .quantized import Quantized
 
 Stored: TypeAlias = Array | Quantized
 _Bits: TypeAlias = UInt16[Array, "..."]

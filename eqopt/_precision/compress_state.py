@@ -15,6 +15,7 @@ from .._bases.rule import AbstractLeafwise
 from .._fields.checked import Size
 from .._numerics.arrays import working_dtype
 from .._numerics.memory import fetched, is_on_host, offloaded
+from .._numerics.rounding import fold, salt_words
 from .._numerics.trees import dotted, leaves
 from .._optax.bridge import as_optimizer
 from .._optax.states import must_stay_exact
@@ -33,7 +34,6 @@ from .._protocol.traits import is_stage
 from .._protocol.walk import Child
 from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
-from .rounding import fold, salt_words
 
 
 class CompressedState(AbstractState):

@@ -9,10 +9,10 @@ from jax.lax import optimization_barrier
 from jaxtyping import Array
 
 from .._numerics.arrays import cast_like, widen, zeros_like
+from .._numerics.rounding import round_nearest
 from .._numerics.trees import each, is_none, unzip
 from .._protocol.state import Precise
 from .._typing import OptState, Params, PyTree
-from .rounding import round_nearest
 from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 
 

@@ -5,10 +5,10 @@ import jax
 from jaxtyping import Array
 
 from .._numerics.arrays import widen
+from .._numerics.rounding import fold, round_randomly, salt_words
 from .._numerics.trees import dotted, leaves
 from .._protocol.state import Random, increment, zero_count
 from .._typing import KeyPath, Params, PyTree
-from .rounding import fold, round_randomly, salt_words
 from .writes import AbstractCarefulWrite, AbstractWriteState
 
 

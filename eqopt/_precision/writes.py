@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._numerics.arrays import is_narrow, widen
+from .._numerics.arrays import as_operand, is_narrow, widen
+from .._numerics.rounding import round_nearest
 from .._numerics.trees import leaves, only, quoted
 from .._optax.bridge import as_optimizer
 from .._protocol.call import Call
@@ -19,7 +20,6 @@ from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.state import AbstractState
 from .._protocol.walk import Child
 from .._typing import Params, PyTree, Updates
-from .rounding import round_nearest
 
 
 class AbstractWriteState(AbstractState):
@@ -69,7 +69,7 @@ class AbstractCarefulWrite(AbstractRounding[State]):
     ) -> tuple[PyTree, State]:
         call.need_params(self)
         weights = narrow(params)
-        wide = eqx.combine(self._read(weights, state), params)
+        wide = eqx.combine(jax.tree.map(as_operand, self._read(weights, state)), params)
         results, inner_state = self.inner._apply(grads, state.inner_state, wide, call)
         values = call.moved(only(results, leaves(weights)), wide)
         state = dataclasses.replace(state, inner_state=inner_state)

@@ -11,10 +11,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._numerics.arrays import cast_like, widen, working_dtype
-from .._numerics.trees import each
+from .._numerics.arrays import (
+    keeping_infinite,
+    widen,
+    working_dtype,
+)
+from .._numerics.rounding import fold
+from .._numerics.trees import each, is_none
+from .._optax.states import is_private
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .checks import check_types
 from .gate import Gate
@@ -22,8 +29,11 @@ from .gradients import check_reduced
 from .keys import stage_numbers
 from .objective import Objective
 from .order import check_order, nest_of
-from .step import Step, is_step, scale_rate, written
+from .shards import check_shards, shard_number
+from .step import Step, is_step, scale_rate
 from .traits import Traits, is_ours
+from .walk import Child
+from .writing import step_salt, stored
 
 
 class Want(enum.Enum):
@@ -50,6 +60,8 @@ class Call:
         decays: Factors on their weight decay, likewise.
         outermost: The optimizer whose `update` or `step` was called.
         numbers: See `stage_numbers`.
+        shard: See `shard_number`.
+        salt: For rounding 16-bit weights at random, or `None` for the nearest value.
     """
 
     want: Want
@@ -62,17 +74,40 @@ class Call:
     decays: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)
     outermost: Any = None
     numbers: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    shard: Array | None = None
+    salt: Array | None = None
 
     def run(
         self, grads: Updates, state: OptState, params: Params
     ) -> tuple[PyTree, OptState]:
         """Apply the outermost optimizer, and check what goes in and what comes out."""
         check_types((grads, params), state)
-        call = dataclasses.replace(self, numbers=stage_numbers(state))
-        new = self.outermost._apply(grads, state, params, call)
+        opt = self.outermost
+        call = dataclasses.replace(
+            self._kept_private() if is_private(state) else self,
+            numbers=stage_numbers(state),
+            shard=shard_number(params),
+            salt=step_salt(opt, state, params),
+        )
+        check_shards(
+            Child(opt, state, params),
+            self.model,
+            lambda: opt._apply(grads, state, params, call),
+        )
+        new = opt._apply(grads, state, params, call)
         check_types(*new)
-        check_reduced(self.outermost, grads, params, new, (params, state))
+        check_reduced(opt, grads, params, new, (params, state))
         return new
+
+    def _kept_private(self) -> "Call":
+        """Without what else the batch says, which no clipping and no noise covers."""
+        why = (
+            "that would void the privacy of DP-SGD, whose clipping and noise cover only"
+            " the gradients. Use an optimizer that reads nothing else, such as Adam."
+        )
+        extra = {name: x for name, x in self.extra.items() if name != "aux"}
+        objective = self.objective._refusing_all(why)
+        return dataclasses.replace(self, objective=objective, extra=extra)
 
     def infer(self, stage: Traits, trait: str) -> None:
         """Check the order again, now that a hook of `stage` has shown `trait`."""
@@ -98,15 +133,17 @@ class Call:
                 "`update(grads, state, params)` or `step(grads, params, state)`."
             )
 
-    def finish(self, result: Array | Step, weight: Array) -> Array | Step:
-        """One leaf's update or step, in the form that is wanted."""
+    def finish(self, result: Array | Step, weight: Array, index: Any) -> Array | Step:
+        """The update or step of leaf `index`, in the form that is wanted."""
         if isinstance(result, Step):
             if self.want is Want.STEPS:
                 return result
             result = result.update(weight).astype(working_dtype(weight))
         elif self.want is Want.STEPS:
             raise no_direction()
-        return written(result, weight) if self.want is Want.WEIGHTS else result
+        if self.want is Want.WEIGHTS:
+            return stored(widen(weight) + result, weight, self.salt, index)
+        return result
 
     def multiplied(self, results: PyTree) -> PyTree:
         """A tree of updates or steps, with the factors on the rates applied."""
@@ -120,14 +157,32 @@ class Call:
 
     def emit(self, results: PyTree, params: Params) -> PyTree:
         """A tree of updates or steps, in the form that is wanted."""
-        return each(lambda w, x: x if x is None else self.finish(x, w), params, results)
+
+        def finish(weight: Array, result: Any, index: int) -> Any:
+            return None if result is None else self.finish(result, weight, index)
+
+        return each(finish, params, results, _positions(params))
+
+    def rounded(self, values: Params, params: Params) -> Params:
+        """New weights that a stage has computed itself, in the stored dtypes."""
+        salt = None if self.salt is None else fold(self.salt, "weights")
+        return each(
+            lambda x, w, index: stored(x, w, salt, index),
+            values,
+            params,
+            _positions(params),
+        )
 
     def emit_weights(self, weights: Params, params: Params) -> PyTree:
         """A tree of new weights, in the form that is wanted."""
-        weights = each(cast_like, weights, params)
+        weights = each(keeping_infinite, weights, params)
         if self.want is Want.WEIGHTS:
             return weights
-        updates = each(lambda new, old: widen(new) - widen(old), weights, params)
+        updates = each(
+            lambda new, old: jnp.where(jnp.isinf(old), 0, widen(new) - widen(old)),
+            weights,
+            params,
+        )
         return self.emit(updates, params)
 
     def moved(self, results: PyTree, params: Params) -> Params:
@@ -135,6 +190,12 @@ class Call:
         if self.want is Want.WEIGHTS:
             return results
         return self.wanting(Want.WEIGHTS).emit(results, params)
+
+
+def _positions(params: Params) -> PyTree:
+    """Each leaf's index, counting each `None`, so that all stages agree on it."""
+    structure = jax.tree.structure(params, is_none)
+    return structure.unflatten(range(structure.num_leaves))
 
 
 def no_direction() -> ValueError:

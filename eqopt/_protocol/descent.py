@@ -1,10 +1,11 @@
 """Whether a recipe goes downhill, read from the signs of its stages."""
 
+from collections.abc import Iterator
 from typing import Protocol, runtime_checkable
 
 from .._numerics.trees import leaves, quoted
 from .._typing import KeyPath, PyTree
-from .traits import is_ours
+from .traits import is_ours, is_stage
 from .walk import Child, Visit, is_frozen, stages_by_leaf
 
 
@@ -58,7 +59,7 @@ class Signed(Protocol):
 def _sign(visit: Visit, path: KeyPath) -> int | None:
     """-1 if this stage turns the leaf's gradient round, and `None` if it may."""
     stage = visit.optimizer
-    if stage is None or stage._joins == "merge":
+    if stage is None or stage._joins == "merge" or stage.n_out != 1:
         return None
     if isinstance(stage, Signed):
         sign = stage._sign()
@@ -69,16 +70,28 @@ def _sign(visit: Visit, path: KeyPath) -> int | None:
     return None if visit.is_optional and sign != 1 else sign
 
 
-def check_minimises(top: Child, model: PyTree) -> None:
-    """Refuse to train with a recipe that is known to climb the loss."""
+def _signs(top: Child, model: PyTree) -> Iterator[tuple[KeyPath, list[int | None]]]:
+    """Each leaf for which all are known, with the sign of each stage that it meets."""
     known: dict[int, int | None] = {}
     for path, visits in stages_by_leaf(top, model).items():
         signs = []
         for visit in (x for x in visits if not x.is_helper):
-            if visit.children or id(visit) not in known:
+            if (visit.children and is_stage(visit.optimizer)) or id(visit) not in known:
                 known[id(visit)] = _sign(visit, path)
             signs.append(known[id(visit)])
-        if None not in signs and signs.count(-1) % 2 == 0:
+        if None not in signs:
+            yield path, signs
+
+
+def descending(top: Child, model: PyTree) -> set[KeyPath]:
+    """The leaves whose updates are known to go downhill, and so to be whole steps."""
+    return {path for path, signs in _signs(top, model) if signs.count(-1) % 2}
+
+
+def check_minimises(top: Child, model: PyTree) -> None:
+    """Refuse to train with a recipe that is known to climb the loss."""
+    for path, signs in _signs(top, model):
+        if signs.count(-1) % 2 == 0:
             problem = (
                 "Two stages each flip the sign: after an optimizer, scale with "
                 "`ScaleBySchedule` or `ScaleByLearningRate(..., flip_sign=False)`"

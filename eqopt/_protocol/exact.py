@@ -16,10 +16,11 @@ from typing import Any, ClassVar, TypeVar
 import equinox as eqx
 import jax
 
-from .._numerics.arrays import cast_like, is_narrow, widen
+from .._numerics.arrays import as_operand, cast_like, is_narrow, widen
 from .._numerics.memory import fetched, returned
 from .._numerics.trees import each, leaves, only, swapped
 from .._typing import OptState, Params, PyTree
+from .call import Call
 from .optimizer import AbstractAround
 from .walk import Child, walk
 
@@ -31,6 +32,7 @@ class AbstractRounding(AbstractAround[State]):
 
     flattenable: ClassVar[bool] = True  # `Flatten` refuses it if any leaf is narrow
     owns_weights: ClassVar[bool] = True
+    _rounds: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _read(self, weights: Params, state: State) -> Params:
@@ -63,15 +65,13 @@ def read_exactly(weights: Params, child: Child, model: PyTree) -> Params:
         rounder._read(only(weights, paths), fetched(state))
         for rounder, state, paths in _rounders(child, model, weights)
     )
-    return eqx.combine(*found, jax.tree.map(widen, weights))
+    return jax.tree.map(as_operand, eqx.combine(*found, weights))
 
 
-def write_exactly(
-    values: Params, child: Child, model: PyTree
-) -> tuple[Params, OptState]:
+def write_exactly(values: Params, child: Child, call: Call) -> tuple[Params, OptState]:
     """The weights to store for `values`, and the state of `child` to go with them."""
-    stored, whole = each(cast_like, values, child.params), child.state
-    for rounder, state, paths in _rounders(child, model, values):
+    stored, whole = call.rounded(values, child.params), child.state
+    for rounder, state, paths in _rounders(child, call.model, values):
         wide = jax.tree.map(widen, only(values, paths))
         weights, new = rounder._write(wide, child.params, fetched(state))
         stored = eqx.combine(each(cast_like, weights, child.params), stored)

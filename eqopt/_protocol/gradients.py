@@ -73,6 +73,29 @@ def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree
     return jax.tree.map_with_path(find, params)
 
 
+def conjugated(
+    grads: Updates, extra: dict[str, Any], conjugate: bool | None
+) -> tuple[Updates, dict[str, Any]]:
+    """Complex gradients that point uphill, also among the extra arguments."""
+    found = [path for path, x in leaves(grads).items() if jnp.iscomplexobj(x)]
+    if conjugate not in (None, True, False) or (found and conjugate is None):
+        what = f"The gradient of {quoted(found[0])} is complex. " if found else ""
+        raise ValueError(
+            f"{what}Pass `conjugate=True` for gradients as JAX gives them, or "
+            "`conjugate=False` if you have conjugated them, as Optax expects."
+        )
+    if not (found and conjugate):
+        return grads, extra
+
+    def conj(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x.conj() if eqx.is_inexact_array(x) else x, tree)
+
+    new = {"grad": conj(extra["grad"])} if "grad" in extra else {}
+    if (grad_fn := extra.get("grad_fn")) is not None:
+        new["grad_fn"] = lambda *args: conj(grad_fn(*args))
+    return conj(grads), extra | new
+
+
 def check_reduced(
     optimizer: Any, grads: Updates, params: Params, new: PyTree, old: PyTree
 ) -> None:

@@ -20,11 +20,12 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.trees import trainable
+from .._optax.states import is_private
 from .._typing import OptState, PyTree
 from .call import Call, Want
 from .objective import split_extra
 from .order import Nest, OrderError, check_order, nest_of, refusal
-from .traits import is_ours, within
+from .traits import is_ours, is_stage, within
 from .walk import Child
 
 if TYPE_CHECKING:
@@ -56,7 +57,12 @@ def _nest(child: Child, model: PyTree) -> Nest:
     assert child.optimizer is not None
     model = model if child.model is None else child.model
     found = child.optimizer._children(child.state, child.params, model)
-    return Nest(child.optimizer, [_nest(x, model) for x in found if x.optimizer])
+    is_optax = is_stage(child.optimizer) and child.optimizer.takes_stacked is None
+    inferred = frozenset(
+        ["_is_private"] if is_optax and is_private(child.state) else []
+    )
+    inside = [_nest(x, model) for x in found if x.optimizer]
+    return Nest(child.optimizer, inside, inferred)
 
 
 def check_recipe(

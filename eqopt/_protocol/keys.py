@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array
 
+from .._numerics.arrays import checksum
 from .._numerics.random import KeyData, as_key
 from .._numerics.trees import nodes, trainable
 from .._typing import OptState, PyTree
@@ -32,17 +31,6 @@ def _folded(key: KeyData, number: Any) -> KeyData:
     return jax.random.key_data(jax.random.fold_in(as_key(key), number))
 
 
-def _checksum(model: PyTree) -> Array:
-    """A hash of the weights that does not depend on their layout."""
-
-    def total(w: Array) -> Array:
-        values = lax.stop_gradient(jnp.real(w)).astype(jnp.float32)
-        bits = lax.bitcast_convert_type(values, jnp.uint32)
-        return (bits ^ (bits >> 15)).sum(dtype=jnp.uint32)
-
-    return sum(map(total, jax.tree.leaves(trainable(model))), jnp.uint32(0))
-
-
 def independent_keys(
     optimizer: Any, state: OptState, model: PyTree, has_key: bool
 ) -> OptState:
@@ -55,7 +43,7 @@ def independent_keys(
     ]
     # Markov chains that share their noise merge, so each start gets its own.
     is_chain = not has_key and any(x.samples for x in within(optimizer))
-    start, new = _checksum(model) if is_chain else None, {}
+    start, new = checksum(trainable(model)) if is_chain else None, {}
     for n, key in enumerate(keys):
         own = key
         if n:

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._numerics.arrays import cast_like, widen
+from .._numerics.arrays import keeping_infinite, widen
 from .._numerics.scalars import scalar
 from .._numerics.trees import each, leaves, only
 from .._typing import Params, PyTree, Updates
@@ -242,11 +242,13 @@ class Objective:
         return extra | ({"grad_fn": self.gradient} if self.has("grad_fn") else {})
 
     def _withdrawn(self, deed: str) -> "Objective":
-        """With functions that say why they are gone, for Optax's stages to call too."""
-        why = (
+        return self._refusing_all(
             f"{self._stage} {deed}, and the loss no longer goes with them. Put "
             f"{self._stage} further in, or leave it out."
         )
+
+    def _refusing_all(self, why: str) -> "Objective":
+        """With functions that say why they are gone, for Optax's stages to call too."""
         refuse = _refusing(f"A stage evaluates the loss, but {why}")
         given = {name: refuse for name, x in self._given.items() if callable(x)}
         given.pop("grad", None)  # which is a callable Module if the model is
@@ -297,7 +299,7 @@ def split_extra(
     """
 
     def whole(part: Params) -> PyTree:
-        return eqx.combine(each(cast_like, part, model), model)
+        return eqx.combine(each(keeping_infinite, part, model), model)
 
     if not isinstance(extra.get("flush", False), bool):
         raise TypeError(

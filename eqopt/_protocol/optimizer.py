@@ -6,6 +6,7 @@ The tools, such as `describe`, use `_children` and `_report`, and know no class.
 """
 
 import abc
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -16,20 +17,21 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._fields.checked import AbstractChecked
-from .._numerics.arrays import cast_like, make_donatable, put_back
-from .._numerics.trees import each, leaves, trainable
+from .._numerics.arrays import cast_like, is_narrow, make_donatable, put_back
+from .._numerics.trees import each, leaves, only, trainable
 from .._typing import KeyPath, Params, PyTree, Updates, promoting
 from . import checks
 from .call import Call, Want
-from .descent import check_descent
-from .gradients import aligned, check_results, integer_zeros
+from .descent import check_descent, descending
+from .gradients import aligned, check_results, conjugated, integer_zeros
 from .inference import check_recipe
 from .keys import independent_keys
 from .objective import split_extra
 from .order import check_order, nest_of
 from .streams import MultiStream, weights_after
 from .traits import Traits, within
-from .walk import Child
+from .walk import Child, walk
+from .writing import step_salt
 
 State = TypeVar("State")
 Model = TypeVar("Model")
@@ -79,25 +81,42 @@ class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
         """The updates to add to the weights, as in Optax, and the next state.
 
         Args:
-            grads: Shaped like the model. `None` leaves a leaf and its state alone.
+            grads: Shaped like the model. `None` leaves a leaf and its state alone. As
+                in Optax, complex ones must have been conjugated.
             state: From `init` or the previous call.
-            params: The model, for algorithms that read the weights.
+            params: The model, for algorithms that read the weights. With it, the update
+                of a 16-bit weight is rounded at random to one that adding cannot lose.
             **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
         """
+        if "conjugate" in extra:
+            raise TypeError(
+                "`update` has no `conjugate`: as in Optax, conjugate complex gradients "
+                "yourself, or call `step`."
+            )
         return _update(self, grads, state, params, _as_arrays(extra))
 
     def step(
-        self, grads: Updates, params: Model, state: State, **extra: Any
+        self,
+        grads: Updates,
+        params: Model,
+        state: State,
+        *,
+        conjugate: bool | None = None,
+        **extra: Any,
     ) -> tuple[Model, State]:
         """The next model and state: `update`, then apply, in one pass over memory.
+
+        A 16-bit weight is rounded at random, so that small steps count on average.
 
         Args:
             grads: Shaped like the model. `None` leaves a leaf and its state alone.
             params: The model as it is.
             state: From `init` or the previous call.
+            conjugate: Needed only for complex gradients: `True` if they are as JAX
+                gives them, and `False` if you have conjugated them.
             **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
         """
-        weights, state = _step(self, grads, params, state, _as_arrays(extra))
+        weights, state = _step(self, grads, params, state, conjugate, _as_arrays(extra))
         # Returning untouched weights from the compiled function would copy them.
         old, structure = jax.tree.flatten(params)
         pairs = zip(weights, old, strict=True)
@@ -171,6 +190,7 @@ def _step(
     grads: PyTree,
     params: PyTree,
     state: PyTree,
+    conjugate: bool | None,
     extra: dict[str, Any],
 ) -> tuple[list[Array | None], PyTree]:
     """A list of the new weights, with `None` for those that stay, and the state."""
@@ -183,7 +203,7 @@ def _step(
     if params is None and jax.tree.leaves(grads):
         raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")
     checks.check_arguments(grads, params, state, is_step=True)
-    grads = _aligned(optimizer, grads, params)
+    grads, extra = conjugated(_aligned(optimizer, grads, params), extra, conjugate)
     checks.check_state(state, abstract_state(optimizer, params))
     weights = trainable(params)
     check_descent(Child(optimizer, state, weights), params)
@@ -218,7 +238,9 @@ def _update(
     call = Call(
         Want.UPDATES, model, has_params, *split_extra(extra, model), outermost=optimizer
     )
-    updates, state = call.run(grads, state, weights)
+    updates, new = call.run(grads, state, weights)
+    if has_params and (optimizer.n_in, optimizer.n_out) == (1, 1):
+        updates = _addable(Child(optimizer, state, weights), updates, call)
 
     def fill(weight: Array, update: Array | None) -> Array:
         return jnp.zeros_like(weight) if update is None else cast_like(update, weight)
@@ -226,4 +248,20 @@ def _update(
     updates = each(fill, weights_after(optimizer, weights), updates)
     if jax.tree.structure(updates) == jax.tree.structure(weights):
         updates = eqx.combine(updates, integer_zeros(given, params))
-    return updates, state
+    return updates, new
+
+
+def _addable(top: Child, updates: Updates, call: Call) -> Updates:
+    """For 16-bit weights, the updates that lead to where `step` would have gone."""
+    narrow = {path for path, w in leaves(top.params).items() if is_narrow(w)}
+    if not narrow:
+        return updates
+    # What is no whole step may go on to another stage, in a chain of Optax's.
+    paths = narrow & descending(top, call.model)
+    for visit in walk(top, call.model):
+        if visit.optimizer is not None and visit.optimizer._rounds:
+            paths -= leaves(visit.params).keys()
+    salt = step_salt(top.optimizer, top.state, top.params)
+    call = dataclasses.replace(call, salt=salt)
+    moved = call.moved(only(updates, paths), top.params)
+    return eqx.combine(call.emit_weights(moved, top.params), updates)

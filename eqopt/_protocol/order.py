@@ -32,15 +32,22 @@ class Nest(NamedTuple):
     children: list["Nest"]
     inferred: frozenset[str] = frozenset()
 
+    @property
+    def name(self) -> str:
+        is_private = "_is_private" in self.inferred
+        return "DP-SGD" if is_private else type(self.optimizer).__name__
+
     def flat(self) -> list["Nest"]:
         return [self, *(x for child in self.children for x in child.flat())]
 
 
 def nest_of(optimizer: Traits, inferred: Callable[[Traits], Any] | None = None) -> Nest:
     """The nest that the fields of `optimizer` show."""
-    found = jax.tree.leaves(
-        optimizer, lambda x: x is not optimizer and isinstance(x, Traits)
-    )
+
+    def stops(x: Any) -> bool:  # also at a bound method, which holds its optimizer
+        return x is not optimizer and (isinstance(x, Traits) or callable(x))
+
+    found = jax.tree.leaves(optimizer, stops)
     children = [nest_of(x, inferred) for x in found if isinstance(x, Traits)]
     return Nest(optimizer, children, frozenset(inferred(optimizer) if inferred else ()))
 
@@ -75,6 +82,12 @@ def before(nest: Nest) -> Pairs:
     for i, stage in enumerate(stages):
         later = [x for other in stages[i + 1 :] for x in other.flat()]
         yield from ((x, y) for x in stage.flat() for y in later)
+
+
+def ahead(nest: Nest) -> Pairs:
+    """Around it, or in an earlier stage."""
+    yield from around(nest) if nest.optimizer._wraps else ()
+    yield from before(nest)
 
 
 def outside(nest: Nest) -> Pairs:
@@ -131,6 +144,11 @@ SEARCHES = Kind("a search: `LBFGS`'s, `SSBroyden`'s or `GaussNewton`'s", "search
 RESIDUALS = Kind("`GaussNewton`", "reads_residuals")
 COMBINES = Kind("`PCGrad`, `ConFIG`, `UPGrad`", "takes_stacked")
 SAMPLES = Kind("`SGLD`", "samples")
+PRIVATE = Kind("Optax's DP-SGD", "_is_private")
+EVALUATES = Kind(
+    "what evaluates the loss: a search, `IVON`, `Sophia`, opaque `SAM`",
+    "evaluates_loss",
+)
 SCALES_LOSS = Kind("`LossScale`", lambda x: isinstance(x, ScalesLoss))
 
 IGNORES_CONSTRAINT = (
@@ -150,6 +168,7 @@ LAST_BATCH = (
     "Leave {outer} out, and split the batch with `make_step(..., microbatches=k)`.",
 )
 SCALE_OUTERMOST = "Put {inner} around the whole optimizer."
+VOIDS_PRIVACY = "one example could move the weights by more than its clipped gradient"
 WRONG_POSTERIOR = "the samples would come from another distribution than the posterior"
 
 RULES = [
@@ -194,10 +213,7 @@ RULES = [
     Rule(
         POOLS,
         around,
-        Kind(
-            "what evaluates the loss: a search, `IVON`, `Sophia`, opaque `SAM`",
-            "evaluates_loss",
-        ),
+        EVALUATES,
         *LAST_BATCH,
     ),
     Rule(POOLS, around, Kind("`QKClip`", "reads_aux"), *LAST_BATCH),
@@ -209,6 +225,30 @@ RULES = [
         around,
         COMBINES,
         *COMBINE_FIRST,
+    ),
+    Rule(
+        POOLS,
+        around,
+        PRIVATE,
+        "{outer} would average the gradients of different examples before DP-SGD has "
+        "clipped them",
+        "Put {outer} after the aggregation in a Chain, or split the batch with "
+        "`make_step(..., per_example=True, microbatches=k)`.",
+    ),
+    Rule(
+        PRIVATE,
+        before,
+        EVALUATES,
+        f"{{inner}} evaluates the loss itself, so under DP-SGD {VOIDS_PRIVACY}",
+        "Use an optimizer that reads only the gradients, such as Adam.",
+    ),
+    Rule(
+        Kind("a transform, `SAM`, `SkipSpikes`, `Monitor`", "reads_gradients"),
+        ahead,
+        PRIVATE,
+        f"{{outer}} sees all examples before they are clipped, so {VOIDS_PRIVACY}",
+        "Put the aggregation first: `Chain(differentially_private_aggregate(...), "
+        "{outer}(...))`.",
     ),
     Rule(
         GUARDS,
@@ -299,7 +339,7 @@ RULES = [
     ),
 ]
 
-WORDS = {before: "before", outside: "outside"}
+WORDS = {before: "before", ahead: "ahead of", outside: "outside"}
 
 
 def refusal(nest: Nest) -> str | None:
@@ -312,10 +352,7 @@ def refusal(nest: Nest) -> str | None:
             if rule.outer.has(outer) and rule.inner.has(inner):
                 where = WORDS.get(rule.where, "around")
                 text = f"{{outer}} cannot go {where} {{inner}}: {rule.why}. {rule.fix}"
-                return text.format(
-                    outer=type(outer.optimizer).__name__,
-                    inner=type(inner.optimizer).__name__,
-                )
+                return text.format(outer=outer.name, inner=inner.name)
     return None
 
 

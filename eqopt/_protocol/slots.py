@@ -20,11 +20,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.trees import ancestor, dotted, leaves, nodes
 from .._optax.states import holds_a_state, is_optax_state
 from .._typing import KeyPath, OptState, Params
-from .state import PLAIN, AbstractState, Declaration, Role, declarations
+from .state import (
+    PLAIN,
+    AbstractEncoded,
+    AbstractState,
+    Declaration,
+    Role,
+    declarations,
+)
 
 _FOREIGN = dataclasses.replace(PLAIN)  # told from it by identity
 
@@ -47,6 +55,8 @@ class Slot(NamedTuple):
     @property
     def array(self) -> Any:
         """Something with the shape of the values, even if they are compressed."""
+        if isinstance(self.value, AbstractEncoded):
+            return np.broadcast_to(np.int8(0), self.value.shape)
         return jax.tree.leaves(self.value)[0]
 
 

@@ -113,6 +113,7 @@ class AbstractEncoded(eqx.Module):
     """An array in a state that says how it is encoded, so any `scales` are right."""
 
     scales: eqx.AbstractVar[Array]
+    shape: eqx.AbstractVar[tuple[int, ...]]
 
 
 @functools.cache

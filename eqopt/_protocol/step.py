@@ -6,7 +6,7 @@ import equinox as eqx
 from jaxtyping import Array
 
 from .._fields.checked import is_zero
-from .._numerics.arrays import cast_like, widen
+from .._numerics.arrays import as_operand, cast_like, widen
 from .._typing import PyTree
 
 
@@ -29,7 +29,7 @@ class Step(NamedTuple):
         """The change to `weight`."""
         if is_zero(self.weight_decay):
             return -self.learning_rate * self.direction
-        decay = self.weight_decay * widen(weight)
+        decay = self.weight_decay * as_operand(weight)
         return -self.learning_rate * (self.direction + decay)
 
 
@@ -47,11 +47,6 @@ def scale_rate(result: Array | Step, factor: Any) -> Array | Step:
     if isinstance(result, Step):
         return result._replace(learning_rate=times(result.learning_rate, factor))
     return cast_like(times(widen(result), factor), widen(result))
-
-
-def written(update: Array, weight: Array) -> Array:
-    """`weight + update`, rounded once."""
-    return cast_like(widen(weight) + update, weight)
 
 
 def merge(*results: PyTree) -> PyTree:

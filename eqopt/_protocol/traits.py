@@ -100,6 +100,12 @@ class Traits:
     _joins: ClassVar[str | None] = None
     # Whether it has an `inner`.
     _wraps: ClassVar[bool] = False
+    # Whether it decides how 16-bit weights are rounded.
+    _rounds: ClassVar[bool] = False
+    # Whether its factors come from the weights' shapes, as `MuP`'s do.
+    _reads_shapes: ClassVar[bool] = False
+    # Whether it is Optax's DP-SGD, which only its state shows.
+    _is_private: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -20,15 +20,16 @@ class Window(NamedTuple):
 class Accumulates(Protocol):
     """A stage that ends its window when it gets the extra argument `flush=True`."""
 
-    def _window(self, state: Any) -> Window: ...
+    def _window(self, state: Any) -> Window | None: ...
 
 
 def windows(child: Child, model: PyTree) -> list[tuple[Window, Params]]:
     """Each window in `child`, outer ones first, with the weights that it is for."""
     return [
-        (visit.optimizer._window(visit.state), visit.params)
+        (window, visit.params)
         for visit in walk(child, model)
         if isinstance(visit.optimizer, Accumulates)
+        and (window := visit.optimizer._window(visit.state))
     ]
 
 

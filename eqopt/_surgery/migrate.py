@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Array
 
 from .._numerics.memory import fetched, returned
+from .._numerics.rounding import fold
 from .._numerics.trees import dotted, leaves, quoted
 from .._optax.twins import IGNORES_COUNT
 from .._precision.codec import is_quantized, load, store
-from .._precision.rounding import fold
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.starts import with_starts
 from .._protocol.state import AbstractCountedState

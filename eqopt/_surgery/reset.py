@@ -12,10 +12,10 @@ from .._model.masks import picked
 from .._model.picks import overlay
 from .._numerics.arrays import cast_like
 from .._numerics.memory import fetched, returned
+from .._numerics.rounding import fold
 from .._numerics.trees import dotted, leaves, path_names, trainable
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._precision.codec import is_quantized, load, store
-from .._precision.rounding import fold
 from .._protocol.checks import check_state
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.slots import Slot, slots

@@ -35,7 +35,14 @@ def _flushed(
 
     def end() -> tuple[PyTree, OptState]:
         new, after = opt.step(
-            zeros, model, state, **given, weight=0.0, flush=True, has_batch=False
+            zeros,
+            model,
+            state,
+            **given,
+            weight=0.0,
+            flush=True,
+            has_batch=False,
+            conjugate=False,
         )
         return only(new, read), after
 

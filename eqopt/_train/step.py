@@ -32,7 +32,9 @@ from .carry import Carry, is_layers
 from .frugal import frugal_step
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
+from .._fields.checked import hyperparameters
 from .reading import check_reading
+from .skips import keeping_layers, unless_empty
 
 Logs = dict[str, Any]
 
@@ -143,7 +145,9 @@ class Trainer(eqx.Module):
 
         def evaluate(own: Trainer, carry: Carry, data: Any, index: Array) -> Any:
             found = own._batch_loss(carry, own.inputs(batch(data, index), index))
-            return found.evaluate(carry.model, own._paths(carry), None)
+            settings = [hyperparameters(x).values() for x in within(own.opt)]
+            scheduled = [x(index) for xs in settings for x in xs if callable(x)]
+            return found.evaluate(carry.model, own._paths(carry), None), scheduled
 
         self._check(carry)
         version = Fingerprint(evaluate, self, carry, data, np.int32(0))
@@ -182,9 +186,11 @@ class Trainer(eqx.Module):
         )
         check_reading(top, model, batch_loss)
         scale = find_scale(opt, state)
+        stepping = opt if loss.weight is None else unless_empty(opt)
         if loss.in_backward or loss.rows:
             paths = self._paths(carry)
-            new, found = frugal_step(batch_loss, opt, carry, paths, scale, extra)
+            new, found = frugal_step(batch_loss, stepping, carry, paths, scale, extra)
+            new = keeping_layers(opt, carry, new, found.extra.get("weight"))
             grad = found.mean if scale is None else unscaled(found.mean, scale)
             return Stepped(new, found.value, found.aux, grad, None)
 
@@ -201,8 +207,11 @@ class Trainer(eqx.Module):
             given["aux"] = found.aux
         if isinstance(loss.fn, SumOfSquares) and not loss.per_example:
             given["residual_fn"] = batch_loss.residuals
-        model, state = opt.step(found.grads, model, state, **given | extra)
+        model, state = stepping.step(
+            found.grads, model, state, conjugate=False, **given | extra
+        )
         new = Carry(model, found.layers, state)
+        new = keeping_layers(opt, carry, new, found.extra.get("weight"))
         return Stepped(new, found.value, found.aux, grad, found.losses)
 
     def logs(self, before: PyTree, after: Stepped) -> Logs:

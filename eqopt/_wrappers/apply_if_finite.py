@@ -35,7 +35,7 @@ class ApplyIfFiniteState(AbstractState):
 
 
 class ApplyIfFinite(AbstractWrapper[ApplyIfFiniteState]):
-    """Skip any step whose gradient holds inf or NaN, leaving `inner`'s state as it is.
+    """Skip any step whose gradient or loss is inf or NaN, leaving the state as it is.
 
     That includes a gradient that `inner` takes itself, as `SAM` may.
 

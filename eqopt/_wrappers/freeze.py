@@ -2,20 +2,18 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._fields.checked import is_zero
 from .._model.masks import AbstractSelector, as_mask, picked
-from .._model.picks import Picks, overlaid, overlay
+from .._model.picks import Picks, overlaid
 from .._numerics.trees import leaves, only, without
 from .._optax.bridge import OptaxLike, as_optimizer
-from .._protocol.call import Call, Want
+from .._protocol.call import Call
+from .._protocol.frozen import apply_around
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer, Report
-from .._protocol.step import Step, is_step
 from .._protocol.walk import Child
-from .._typing import KeyPath, Params, PyTree, Updates
+from .._typing import Params, PyTree, Updates
 
 State = TypeVar("State")
 
@@ -59,41 +57,21 @@ class Freeze(AbstractAround[State]):
         return self.inner.gives_step
 
     def _inside(self, tree: Params, model: PyTree) -> tuple[Params, Picks]:
-        """`tree` as `inner` sees it, and the leaves that are frozen only in part."""
+        """`tree` without the frozen leaves, and the parts of others that are frozen."""
         picks = picked(self.frozen, model)
         tree = without(tree, {path for path, pick in picks.items() if pick is True})
-        hidden = {path: picks[path] for path in leaves(tree) if path in picks}
-        return overlaid(hidden, None, tree), hidden
+        return tree, {path: picks[path] for path in leaves(tree) if path in picks}
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
-        return self.inner._init(self._inside(params, model)[0], model, key)
+        params, hidden = self._inside(params, model)
+        return self.inner._init(overlaid(hidden, None, params), model, key)
 
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        (grads, _), (seen, hidden) = (
-            self._inside(x, call.model) for x in (grads, params)
-        )
-        if not hidden:
-            return self.inner._apply(grads, state, seen, call)
-
-        def still(path: KeyPath, result: Any) -> Any:
-            if path not in hidden:
-                return result
-            direction, rate, decay = result
-            decay = None if is_zero(decay) else overlay(hidden[path], 0, decay)
-            return Step(overlay(hidden[path], 0, direction), rate, decay)
-
-        objective = call.objective_for(self, seen)._through(
-            lambda grads: overlaid(hidden, None, grads),
-            lambda weights: overlaid(hidden, params, weights),
-        )
-        results, state = self.inner._apply(grads, state, seen, call.about(objective))
-        if call.want is Want.STEPS:
-            return jax.tree.map_with_path(still, results, is_leaf=is_step), state
-        return overlaid(
-            hidden, params if call.want is Want.WEIGHTS else None, results
-        ), state
+        params, hidden = self._inside(params, call.model)
+        grads = only(grads, leaves(params))
+        return apply_around(hidden, self.inner, grads, state, params, call)
 
     def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
         picks = picked(self.frozen, model)

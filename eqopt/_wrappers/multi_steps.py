@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .._fields.checked import POSITIVE, Schedule
+from .._numerics.rounding import fold
 from .._numerics.scalars import scalar
 from .._numerics.trees import dotted, is_none
 from .._precision.codec import Stored, is_compressed, load, store
-from .._precision.rounding import fold
 from .._protocol.state import Accumulator
 from .._protocol.windows import Window, any_open, windows
 from .._typing import KeyPath, PyTree
@@ -86,15 +86,15 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
     and a leaf that has no other in a whole window stays still.
 
     The extra argument `weight`, such as a number of tokens, is a call's share in the
-    mean. With a weight of 0 its gradient is left out, even if that is NaN. `flush` ends
-    a window early.
+    mean. With a weight of 0 its gradient is left out, even if that is NaN, and a
+    window that has no weight at all takes no step. `flush` ends a window early.
 
     Args:
         inner: An optimizer or an Optax transformation.
         every_k_schedule: `k`, or a function from the number of windows so far to `k`.
         use_grad_mean: Whether `inner` gets the mean of the gradients, or their sum.
-        should_skip_update_fn: A `ShouldSkipUpdateFunction`. A gradient that it rejects
-            is left out, and the window waits for another.
+        should_skip_update_fn: A `ShouldSkipUpdateFunction`. A gradient that it rejects,
+            or whose loss is not finite, is left out, and the window waits for another.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -149,6 +149,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
             grads, state.gradient_step, context.weights if context.has_weights else None
         )
         skips = jnp.asarray(as_predicate(skips, "should_skip_update_fn"), bool)
+        skips |= jnp.logical_not(context._has_sound_numbers())
         state = dataclasses.replace(
             state,
             inner_opt_state=None,
@@ -252,8 +253,11 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         # A flush is no call of its own, unless it brings a window from further out.
         inside = windows(context._inner, context._model) if flushes else []
         is_last = (n > 0) | (weight > 0) if flushes else n + 1 >= k
+        has_mean = extra.get("weight") is None or before + weight != 0
         outcome, _ = context.cond(
-            is_last | any_open(inside), take, lambda: (context.skip(), None)
+            (is_last & has_mean) | any_open(inside),
+            take,
+            lambda: (context.skip(), None),
         )
         ended = jnp.where(is_last, increment(state.gradient_step), state.gradient_step)
         return outcome, dataclasses.replace(

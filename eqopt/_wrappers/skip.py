@@ -2,15 +2,12 @@
 
 from typing import Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
-from .._numerics.norm import all_finite
-from .._numerics.trees import trainable
+from .._numerics.norm import all_finite, count_not_finite
 from .._typing import PyTree, checked, promoting
-from ..extend import Params, Updates, norm, zero_count
+from ..extend import Params, Updates, norm
 
 
 @runtime_checkable
@@ -35,17 +32,7 @@ def skip_not_finite(
         ...     eqopt.Adam(1e-3), 8, should_skip_update_fn=eqopt.skip_not_finite
         ... )
     """
-
-    def count() -> Array:
-        arrays = jax.tree.leaves(trainable(updates))
-        counts = (jnp.sum(~jnp.isfinite(x), dtype=jnp.int32) for x in arrays)
-        return sum(counts, zero_count())
-
-    should_skip = ~all_finite(updates)
-    # An accelerator counts in the same pass as it checks.
-    found = lax.platform_dependent(
-        cpu=lambda: lax.cond(should_skip, count, zero_count), default=count
-    )
+    should_skip, found = ~all_finite(updates), count_not_finite(updates)
     return should_skip, {"should_skip": should_skip, "num_not_finite": found}
 
 

@@ -71,6 +71,7 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
     sigmas: NonNegative = 6.0
 
     flattenable: ClassVar[bool] = True
+    reads_gradients: ClassVar[bool] = True
     guards: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
@@ -103,7 +104,7 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
         objective = context.objective
         value = objective.value if objective.has("value") else 0.0
         now = lax.stop_gradient(jnp.array([value, norm(grads)], jnp.float32))
-        is_finite = jnp.isfinite(now).all()
+        is_finite = jnp.isfinite(now).all() & context._has_sound_numbers()
         passes = is_finite & ~self._is_spike(now, state)
         if any(stage.evaluates_loss for stage in within(self.inner)):
             outcome, passes = context.cond(
