@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import eqopt
-from eqopt._precision.rounding import round_nearest, round_randomly
+from eqopt._numerics.rounding import round_nearest, round_randomly
 
 from ..helpers import assert_close, problem, run
 
