@@ -14,6 +14,7 @@ from .._protocol.optimizer import AbstractOptimizer
 from .._typing import checked
 from .carry import Carry
 from .loss import Loss
+from .offloading import offloads, settled
 from .rows import Rows
 from .step import Trainer
 
@@ -142,7 +143,8 @@ def make_step(
         in_backward=in_backward,
         rows=rows,
     )
-    trainer = pack(Trainer(options, as_optimizer(opt)))
+    optimizer = as_optimizer(opt)
+    trainer, has_offload = pack(Trainer(options, optimizer)), offloads(optimizer)
 
     def step(
         model: Model, state: State, /, *args: Any, **kwargs: Any
@@ -157,6 +159,7 @@ def make_step(
             if isinstance(x, int | float) and name != "flush"  # which is static
         }
         start = Carry.of(model, state)
+        start = settled(optimizer, start) if has_offload else start
         carry, given = pack(start), pack((args, kwargs, for_stages))
         # The step runs in the background, while a loader may refill its buffer.
         given.arrays[:] = [
