@@ -19,6 +19,15 @@ _EXACT = {
     "ScaleByRStdDevState",
     "ScaleByRStdDevWithCountState",
 }
+# Those whose twins here have a `Sensitive` field.
+_SENSITIVE = {
+    "COCOBState",
+    "DAdaptAdamWState",
+    "ProdigyState",
+    "ScaleByAmsgradState",
+    "ScaleByLionState",
+    "ScaleByRpropState",
+}
 
 
 def is_optax_state(node: Any, may_be_nested: bool) -> bool:
@@ -38,6 +47,10 @@ def holds_a_state(field: str) -> bool:
 
 def must_stay_exact(node: Any) -> bool:
     return isinstance(node, tuple) and type(node).__name__ in _EXACT
+
+
+def needs_eight_bits(node: Any) -> bool:
+    return isinstance(node, tuple) and type(node).__name__ in _SENSITIVE
 
 
 def is_private(state: OptState) -> bool:

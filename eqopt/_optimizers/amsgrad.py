@@ -15,6 +15,7 @@ from ..extend import (
     Leaf,
     Mask,
     NonNegative,
+    Sensitive,
     abs2,
     debias,
     ema,
@@ -28,7 +29,7 @@ class AMSGradState(AbstractCountedState):
 
     mu: PyTree
     nu: PyTree
-    nu_max: PyTree
+    nu_max: Sensitive
 
 
 class AbstractAMSGrad(AbstractLeafwise[AMSGradState]):

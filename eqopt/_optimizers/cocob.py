@@ -11,6 +11,7 @@ from ..extend import (
     Mask,
     NonNegative,
     Precise,
+    Sensitive,
     Step,
     divide,
     mask_field,
@@ -23,9 +24,9 @@ class COCOBState(AbstractCountedState):
 
     init_particles: Precise
     cumulative_gradients: PyTree
-    scale: PyTree
+    scale: Sensitive
     subgradients: PyTree
-    reward: PyTree
+    reward: Sensitive
 
 
 class COCOB(AbstractRule[COCOBState]):

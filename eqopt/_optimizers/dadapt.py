@@ -11,6 +11,7 @@ from ..extend import (
     Mask,
     NonNegative,
     Positive,
+    Sensitive,
     Shared,
     Updates,
     abs2,
@@ -28,7 +29,7 @@ class DAdaptAdamWState(AbstractCountedState):
 
     exp_avg: PyTree
     exp_avg_sq: PyTree
-    grad_sum: PyTree
+    grad_sum: Sensitive
     estim_lr: Shared[Float[Array, ""]]
     numerator_weighted: Shared[Float[Array, ""]]
 

@@ -5,7 +5,6 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
     AbstractLeafTransform,
@@ -16,6 +15,7 @@ from ..extend import (
     Mask,
     NonNegative,
     Positive,
+    Sensitive,
     ema,
     mask_field,
 )
@@ -24,7 +24,7 @@ from ..extend import (
 class LionState(AbstractCountedState):
     """`mu` is the average gradient."""
 
-    mu: PyTree
+    mu: Sensitive
 
 
 class AbstractLion(AbstractLeafwise[LionState]):

@@ -17,6 +17,7 @@ from ..extend import (
     NonNegative,
     Positive,
     Precise,
+    Sensitive,
     Shared,
     Updates,
     abs2,
@@ -34,7 +35,7 @@ class ProdigyState(AbstractCountedState):
 
     exp_avg: PyTree
     exp_avg_sq: PyTree
-    grad_sum: PyTree
+    grad_sum: Sensitive
     params0: Precise
     estim_lr: Shared[Float[Array, ""]]
     numerator_weighted: Shared[Float[Array, ""]]

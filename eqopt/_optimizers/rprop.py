@@ -16,6 +16,7 @@ from ..extend import (
     Mask,
     NonNegative,
     Positive,
+    Sensitive,
     Step,
     mask_field,
 )
@@ -25,7 +26,7 @@ from ._formulas import as_step, componentwise
 class RpropState(AbstractCountedState):
     """Each weight's step size, and its last step with the gradient's sign."""
 
-    step_sizes: PyTree
+    step_sizes: Sensitive
     prev_updates: PyTree
 
 

@@ -16,9 +16,9 @@ from .._fields.checked import Size
 from .._numerics.arrays import working_dtype
 from .._numerics.memory import fetched, is_on_host, offloaded
 from .._numerics.rounding import fold, salt_words
-from .._numerics.trees import dotted, leaves
+from .._numerics.trees import dotted, leaves, quoted
 from .._optax.bridge import as_optimizer
-from .._optax.states import must_stay_exact
+from .._optax.states import must_stay_exact, needs_eight_bits
 from .._protocol.call import Call
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.slots import Slot, slots, states_in
@@ -34,6 +34,7 @@ from .._protocol.traits import is_stage
 from .._protocol.walk import Child
 from .._typing import OptState, Params, PyTree, Updates
 from .codec import Stored, compress, is_compressed, is_quantized, load, store
+from .quantized import Quantized
 
 
 class CompressedState(AbstractState):
@@ -49,7 +50,7 @@ def _dtype_name(dtype: Any) -> Any:
 
 
 class CompressState(AbstractAround[CompressedState]):
-    r"""Keep the large, weight-shaped arrays of `inner`'s state in 16 or 8 bits.
+    r"""Keep the large, weight-shaped arrays of `inner`'s state in 16, 8 or 4 bits.
 
     Each stage reads its state as float32, steps with the unrounded values, and rounds
     what it stores at random, so that a slowly decaying average still decays. Counts,
@@ -61,10 +62,15 @@ class CompressState(AbstractAround[CompressedState]):
     positive value there never becomes zero. After *FlashOptim: Optimizers for Memory
     Efficient Training*, arXiv 2602.23349.
 
+    In int4, $c$ runs from -7 to 7. A group without negative values has 15 levels, each
+    about $\sqrt 2$ times the last, and smaller values count as the lowest. An array
+    whose rows have an odd length gets int8. A state that is declared `Sensitive`, such
+    as Lion's or AMSGrad's, is refused.
+
     Args:
         inner: An optimizer or an Optax transformation.
-        dtype: `"bfloat16"` or `"int8"`.
-        group_size: How many values share a scale in int8.
+        dtype: `"bfloat16"`, `"int8"` or `"int4"`.
+        group_size: How many values share a scale in int8 and int4.
         min_size: Arrays with fewer elements are not compressed.
         seed: Used unless `init` is given a `key`.
 
@@ -175,7 +181,16 @@ class _Coded(AbstractAround[Any]):
                 is_safe = is_safe(owners[slot.owner or ()])
             if is_copy or slot.leaf is None or not is_safe:
                 return x
-            return self.compress(x) if jnp.shape(x) == weights[slot.leaf].shape else x
+            if jnp.shape(x) != weights[slot.leaf].shape:
+                return x
+            stored, owner = self.compress(x), owners.get(slot.owner or ())
+            least = 8 if needs_eight_bits(owner) else slot.declared.least_bits
+            if isinstance(stored, Quantized) and stored.bits < least:
+                raise ValueError(
+                    f'CompressState: the noise of "int4" would ruin {quoted(slot.path)}'
+                    f' of {type(owner).__name__}. Use "int8" for this optimizer.'
+                )
+            return stored
 
         copies = _depends(lambda params: self.inner._init(params, model, key), params)
         arrays = map(shrink, slots(state, params), jax.tree.leaves(copies))

@@ -48,12 +48,14 @@ class Declaration:
         is_compressible: Whether it is safe to compress, or a function of the state.
         optimizer: For an inner state, the field of the stage that holds its optimizer.
         group: The name under which the tools show that optimizer.
+        least_bits: The fewest that it may be compressed to.
     """
 
     role: Role = Role.LIKE_WEIGHTS
     is_compressible: bool | Callable[[Any], bool] = False
     optimizer: str = "inner"
     group: str | None = None
+    least_bits: int = 4
 
 
 PLAIN = Declaration(is_compressible=True)
@@ -63,6 +65,13 @@ Precise: TypeAlias = Annotated[PyTree, Declaration()]
 """A tree like the weights that `CompressState` must leave as it is.
 
 A field that says nothing is a tree like the weights that is safe to compress.
+"""
+Sensitive: TypeAlias = Annotated[
+    PyTree, Declaration(is_compressible=True, least_bits=8)
+]
+"""A tree like the weights that bears int8, but that the noise of int4 would ruin.
+
+A running maximum is one, since it keeps every error that rounds up.
 """
 Summary: TypeAlias = Annotated[PyTree, Declaration(Role.SUMMARY)]
 """A tree with an entry for each weight, but not of that weight's shape."""

@@ -24,6 +24,7 @@ SCHEMES = {
     "StochasticRounding": (jnp.bfloat16, eqopt.StochasticRounding),
     "bfloat16 state": (jnp.bfloat16, rounded("bfloat16")),
     "int8 state": (jnp.bfloat16, rounded("int8")),
+    "int4 state": (jnp.bfloat16, rounded("int4")),
     "float16, LossScale": (jnp.float16, loss_scaled),
 }
 RIVALS = {"bfloat16 state": "optax.adamw", "int8 state": "rollfast.adamw8"}

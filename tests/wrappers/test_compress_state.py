@@ -63,6 +63,52 @@ def test_storing_is_unbiased(dtype, sign):
     assert (abs(y.mean(0) - x) <= 4.5 * y.std(0) / 2**7 + 1e-6 * abs(x)).all()
 
 
+@pytest.mark.parametrize("shape", [(3, 64), (64, 3, 4), (5, 46), (34,)])
+def test_four_bit_codes_are_within_one_level(shape):
+    x = np.random.default_rng(0).normal(size=shape)
+    signed, level = through(x, "int4"), np.sqrt(1.01 * abs(x).max()) / 7
+    assert (abs(np.sqrt(abs(x)) - np.sqrt(abs(signed))) <= level).all()
+    assert (x * signed >= 0).all()
+    squares = np.float32(x**2 + 0.2)  # no more than 15 levels apart
+    assert (abs(np.log(through(squares, "int4") / squares)) <= np.log(1.5)).all()
+    assert compress(jnp.float32(x), "int4", 32).codes.nbytes == x.size / 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_four_bit_codes_are_unbiased_and_a_second_moment_never_vanishes(sign):
+    x = np.float32(np.geomspace(0.02, 1.3, 32) * sign ** np.arange(32))
+    y = through(np.tile(x, (2**14, 1)), "int4")
+    assert (abs(y.mean(0) - x) <= 4.5 * y.std(0) / 2**7 + 1e-6 * abs(x)).all()
+    assert through([[1.0, 1e-20, 0.0, 0.0]], "int4").tolist() == [[1, 2**-7, 0, 0]]
+    assert not np.isfinite(through([[np.inf, 1], [np.nan, 1]], "int4")[:, 0]).any()
+
+
+def test_four_bit_state_trains_and_goes_through_the_tools(tmp_path):
+    w, grads = problem(12, {"w": (64, 64), "odd": (64, 33)})
+    opt = eqopt.CompressState(ADAM, "int4")
+    (new, state), (expected, exact) = run(opt, w, grads), run(ADAM, w, grads)
+    gap, moved = (np.linalg.norm(x["w"] - expected["w"]) for x in (new, w))
+    assert 0 < gap < 0.3 * moved
+    assert [x.bits for x in state.inner_state.mu.values()] == [8, 4]
+    eqopt.save(tmp_path / "state", state)
+    assert eqx.tree_equal(eqopt.load(tmp_path / "state", opt.init(w)), state)
+    nu = values(state.inner_state.nu["w"])
+    assert_close(eqopt.migrate(state, ADAM.init(w)).nu["w"], nu, 0)
+    narrowed = values(eqopt.migrate(exact, opt.init(w)).inner_state.nu["w"])
+    assert (abs(np.log(narrowed / exact.nu["w"])) <= np.log(1.5)).all()
+    cleared = eqopt.reset(opt, state, w, eqopt.select.path("w")[:2]).inner_state.nu["w"]
+    assert_close(values(cleared).tolist()[2:], nu.tolist()[2:], 0)
+    assert not values(cleared)[:2].any()
+
+
+@pytest.mark.parametrize(
+    "inner", [eqopt.Lion(0.1), eqopt.AMSGrad(0.1), eqopt.Prodigy(), optax.lion(0.1)]
+)
+def test_four_bits_are_refused_for_a_state_that_they_would_ruin(inner):
+    with pytest.raises(ValueError, match='would ruin .* Use "int8"'):
+        jax.eval_shape(eqopt.CompressState(inner, "int4").init, jnp.ones((32, 32)))
+
+
 def test_extreme_groups():
     largest = np.finfo(np.float32).max
     x = np.zeros((6, 32), np.float32)
@@ -201,7 +247,8 @@ def test_idle_state_keeps_its_bits(inner, dtype):
 @pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 6.01), ("int8", 4.25)])
 @pytest.mark.parametrize("k", [None, 8])
 def test_bytes_a_parameter(dtype, limit, k):
-    inner = eqopt.StochasticRounding(ADAM)
+    clipped = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), ADAM)
+    inner = eqopt.StochasticRounding(ADAM if k else clipped)
     opt = eqopt.CompressState(eqopt.MultiSteps(inner, k) if k else inner, dtype)
     w = jnp.zeros((256, 256), jnp.bfloat16)
     state = opt.init(w)
