@@ -37,7 +37,7 @@ Act: TypeAlias = Callable[
     [Sequence[KeyPath], Sequence[Any], Sequence[Held], Piece],
     tuple[list[Held] | None, list[Array]],
 ]
-"""Given a piece's paths, gradients and `held`: the next `held`, if any, and its sums."""
+"""From a piece's paths, gradients and `held` to the next `held`, if any, and sums."""
 
 
 def _read_by(
@@ -250,8 +250,8 @@ def step_in_backward(
         new, shared[:] = pieces.step(paths, grads, own, piece)
         if found:
             raise ValueError(
-                "A stage takes a norm of the whole tree on the second side of a branch, "
-                "where `in_backward` cannot follow it. Take it before the branch."
+                "A stage takes a norm of the whole tree on the second side of a branch,"
+                " where `in_backward` cannot follow it. Take it before the branch."
             )
         return new, [norm(grads)]  # which XLA drops unless a loop logs it
 

@@ -1,7 +1,6 @@
 """A training step that never holds the whole gradient: `in_backward`, and `rows`."""
 
-import dataclasses
-from collections.abc import Mapping
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -20,31 +19,38 @@ from .carry import Carry
 from .layerwise import Layerwise
 from .locality import Cutting, check_pieces
 from .lookups import on_rows
-from .loss import BatchLoss, Evaluation, Loss
+from .loss import BatchLoss, Evaluation
 from .microbatches import weigh
 from .pieces import Held, Pieces
 from .rows import gathered, row_ids, scattered
 
 
-def _on_rows(loss: Loss, model: PyTree, ids: Mapping[KeyPath, Array]) -> Loss:
-    """`loss`, for a model that has only those rows of the tables in `model`."""
-    fn = loss.fn
-
-    def parts(fn: Any) -> Any:
-        if isinstance(fn, SumOfSquares):
-            return fn.residuals
-        return (fn.before, fn.after) if loss.in_backward else fn
-
+def with_rows(
+    objective: BatchLoss, model: PyTree, moving: set[KeyPath]
+) -> tuple[BatchLoss, PyTree, dict[KeyPath, Array]]:
+    """A loss and a model that have only the batch's rows of each table, and the ids."""
+    loss, fn = objective.loss, objective.loss.fn
+    if not (ids := row_ids(loss.rows, model, moving, objective.inputs[0])):
+        return objective, model, ids
     if isinstance(fn, Layerwise) and loss.in_backward:
         root = fn._blocks(model).root
         for path in (path for path in ids if path[: len(root)] == root):
             raise ValueError(
-                f"`rows` names {quoted(path)}, which belongs to a layer that is stepped "
-                "`in_backward`. Leave one of the two options out."
+                f"`rows` names {quoted(path)}, which belongs to a layer that is stepped"
+                " `in_backward`. Leave one of the two options out."
             )
-    tables = only(model, ids)
-    new = eqx.tree_at(parts, fn, replace_fn=lambda part: on_rows(part, tables, ids))
-    return dataclasses.replace(loss, fn=new)
+
+    def readers(objective: BatchLoss) -> Any:
+        fn: Any = objective.loss.fn
+        if isinstance(fn, SumOfSquares):
+            return fn.residuals
+        return (fn.before, fn.after) if loss.in_backward else fn
+
+    wrap = functools.partial(on_rows, tables=only(model, ids), ids=ids)
+    seen = jax.tree.map_with_path(
+        lambda path, x: gathered(x, ids[path]) if path in ids else x, model
+    )
+    return eqx.tree_at(readers, objective, replace_fn=wrap), seen, ids
 
 
 def frugal_step(
@@ -55,7 +61,10 @@ def frugal_step(
     scale: Array | None,
     extra: dict[str, Any],
 ) -> tuple[Carry, Evaluation]:
-    """One step on the leaves at `moving`, with the loss multiplied by `scale`."""
+    """One step on the leaves at `moving`, with the loss multiplied by `scale`.
+
+    The gradients that it returns are only a tree with the whole gradient's norm.
+    """
     loss, inputs, (model, layers, state) = objective.loss, objective.inputs, carry
     if loss.in_backward and layers is not None:
         raise ValueError(
@@ -63,18 +72,14 @@ def frugal_step(
             "Use layers without one, such as `GroupNorm`."
         )
     check_descent(Child(opt, state, trainable(model)), model)
-    weights = leaves(model)
-    ids = row_ids(loss.rows, model, moving, inputs[0])
-    rows = {path: gathered(weights[path], ids[path]) for path in ids}
-    seen = jax.tree.map_with_path(lambda path, x: rows.get(path, x), model)
-    loss = _on_rows(loss, model, ids) if ids else loss
+    objective, seen, ids = with_rows(objective, model, moving)
     if loss.in_backward:
-        backward = Backward(loss, seen, inputs, moving, scale)
+        backward = Backward(objective.loss, seen, inputs, moving, scale)
         share = {} if loss.weight is None else {"weight": weigh(loss.weight, inputs)}
         found = Evaluation(backward.value, None, backward.aux, None, None, share)
     else:
         backward = None
-        found = dataclasses.replace(objective, loss=loss).evaluate(seen, moving, scale)
+        found = objective.evaluate(seen, moving, scale)
 
     given = found.extra | {"value": found.value}
     given |= {"aux": found.aux} if loss.has_aux else {}
@@ -84,7 +89,7 @@ def frugal_step(
         pieces, Cutting(moving, stacks, frozenset(ids), bool(backward))
     )
     held = pieces.held | {
-        path: Held(rows[path], gathered(pieces.held[path].nodes, ids[path]))
+        path: Held(leaves(seen)[path], gathered(pieces.held[path].nodes, ids[path]))
         for path in ids
     }
     if backward:

@@ -10,7 +10,8 @@ from jax import lax
 
 from .._fields.checked import AbstractChecked
 from .._model.layers import as_reading
-from .._model.masks import AbstractSelector
+from .._model.masks import AbstractSelector, picked
+from .._model.picks import under
 from .._numerics.trees import ancestor, leaves, quoted
 from .._typing import KeyPath, PyTree
 from .microbatches import Inputs, is_key
@@ -105,7 +106,7 @@ class Layerwise(AbstractChecked):
     def _forward(
         self, blocks: Blocks, x: PyTree, inputs: Inputs
     ) -> tuple[PyTree, PyTree]:
-        """The last layer's result, and each layer's input, stacked as the layers are."""
+        """The last layer's result, and the layers' inputs, in a stack or a list."""
         if not blocks.is_stacked:
             given = []
             for number, block in enumerate(blocks.node):
@@ -123,11 +124,12 @@ class Layerwise(AbstractChecked):
 
     def _blocks(self, model: PyTree) -> Blocks:
         reading = as_reading(model)
-        named = self.layers._roots(reading)
+        named, picks = self.layers._roots(reading), picked(self.layers, reading)
         roots = [p for p in named if not p or ancestor(p[:-1], named) is None]
-        if len(roots) != 1 or self.layers._picks(reading) != dict.fromkeys(
-            (p for p in reading.weights if ancestor(p, roots) is not None), True
-        ):
+        is_whole = {p for p, x in picks.items() if x is True} == under(
+            roots, reading
+        ).keys()
+        if len(roots) != 1 or not is_whole:
             raise ValueError(
                 f"Layerwise: `layers` must name one whole node of the model, as "
                 f"`select.path('blocks')` does, but {self.layers} does not. Name the "

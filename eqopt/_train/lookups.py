@@ -17,9 +17,11 @@ from jax import lax
 from jax.extend.core import Literal
 from jaxtyping import Array, Int
 
+from .._numerics.arrays import placed
 from .._numerics.packed import pack
 from .._numerics.trees import leaves, only, quoted
 from .._typing import KeyPath, PyTree
+from .rows import unsharded
 
 _UNCHANGED = "convert_element_type", "copy", "stop_gradient", "name"
 
@@ -35,18 +37,17 @@ class _Table:
 
     def places(self, ids: Array, is_filled: bool = False) -> Array:
         """Where `ids` are among the rows. With `is_filled`, some may be in no table."""
-        places = jnp.searchsorted(self.ids, ids.astype(self.ids.dtype))
-        is_outside = (ids < 0) | (ids.astype(self.ids.dtype) >= self.size)
-        is_missing = jnp.take(self.ids, places, mode="clip") != ids.astype(
-            self.ids.dtype
-        )
+        wanted = unsharded(ids).astype(self.ids.dtype)
+        places = jnp.searchsorted(self.ids, wanted)
+        is_outside = (wanted < 0) | (wanted >= self.size)
+        is_missing = jnp.take(self.ids, places, mode="clip") != wanted
         places = eqx.error_if(
             places,
             is_missing & ~is_outside if is_filled else is_missing | is_outside,
             f"The loss looks up a row of {quoted(self.path)} that is out of range, or "
             "is not among the ids that `rows` gave. Give `rows` every id that is used.",
         )
-        return jnp.where(is_outside, len(self.ids), places)
+        return placed(jnp.where(is_outside, len(self.ids), places), ids)
 
 
 def _bound(eqn: Any, values: Sequence[Any], **changes: Any) -> list[Any]:
@@ -137,8 +138,8 @@ def _misused(values: Sequence[Any], use: str) -> ValueError:
     path = next(x.path for x in values if isinstance(x, _Table))
     return ValueError(
         f"`rows` names {quoted(path)}, so the loss may only look its rows up, as in "
-        f"`table[ids]`, but it {use}. That needs every row, as a tied head or a penalty "
-        "on all weights does. Leave this table out of `rows`."
+        f"`table[ids]`, but it {use}. That needs every row, as a tied head or a penalty"
+        " on all weights does. Leave this table out of `rows`."
     )
 
 

@@ -47,6 +47,11 @@ def _train_keeping(carry: Packed, trainer: Packed, given: Packed) -> Packed:
 _donating, _keeping = jax.jit(train, donate_argnums=0), jax.jit(_train_keeping)
 
 
+@jax.jit
+def _rehearse(carry: Packed, trainer: Packed, given: Packed) -> Any:
+    return trainer.unpack().value_on_rows(carry.unpack(), given.unpack()[:2])
+
+
 def _check_valid(carry: Carry) -> None:
     for name, tree in ("model", carry.joined), ("state", carry.state):
         for path, x in leaves(tree).items():
@@ -145,10 +150,12 @@ def make_step(
     )
     optimizer = as_optimizer(opt)
     trainer, has_offload = pack(Trainer(options, optimizer)), offloads(optimizer)
+    unrehearsed = bool(rows)
 
     def step(
         model: Model, state: State, /, *args: Any, **kwargs: Any
     ) -> tuple[Model, State, Any]:
+        nonlocal unrehearsed
         if missing := [name for name in names if name not in kwargs]:
             raise TypeError(f"`extra` names `{missing[0]}`: pass it to the step.")
         # As arrays, Python numbers can change without another compilation.
@@ -172,14 +179,18 @@ def make_step(
             for kind in set(map(type, carry.arrays + kept))
         )
         try:
+            if donates and unrehearsed:  # so that wrong ids do not cost the model
+                jax.block_until_ready(_rehearse(carry, trainer, given))
+                unrehearsed = False
             if donates:
                 _unshare(carry.arrays, kept)
                 new, result = _donating(carry, trainer, given).unpack()
             else:
                 new, result = _keeping(carry, trainer, given).unpack()
                 new = new._replace(model=eqx.combine(new.model, start.model))
-        except (RuntimeError, ValueError):
-            _check_valid(start)
+        except (RuntimeError, ValueError) as error:
+            if "deleted" in str(error):
+                _check_valid(start)
             raise
         return new.joined, new.state, result
 

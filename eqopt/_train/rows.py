@@ -47,7 +47,7 @@ def row_ids(
             given[path] += arrays
 
     def distinct(arrays: list[Array], size: int) -> Array:
-        ids = jnp.concatenate([_whole(x).ravel().astype(jnp.int32) for x in arrays])
+        ids = jnp.concatenate([unsharded(x).ravel().astype(jnp.int32) for x in arrays])
         ids = jnp.where(ids < 0, ids + size, ids)  # as indexing reads them
         ids = jnp.where((ids < 0) | (ids > size), size, ids)
         return jnp.unique(ids, size=max(min(len(ids), size), 1), fill_value=size)
@@ -55,7 +55,7 @@ def row_ids(
     return {p: distinct(given[p], len(w)) for p, w in weights.items() if p in given}
 
 
-def _whole(x: Array) -> Array:
+def unsharded(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return x

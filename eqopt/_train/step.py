@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._bases.outcome import unscaled
+from .._fields.checked import hyperparameters
 from .._inspect.loss_scale import find_scale
 from .._inspect.metrics import metrics
 from .._numerics.arrays import widen
@@ -29,10 +30,9 @@ from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
 from .._typing import KeyPath, PyTree
 from .carry import Carry, is_layers
-from .frugal import frugal_step
+from .frugal import frugal_step, with_rows
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
-from .._fields.checked import hyperparameters
 from .reading import check_reading
 from .skips import keeping_layers, unless_empty
 
@@ -169,6 +169,13 @@ class Trainer(eqx.Module):
 
     def _check(self, carry: Carry) -> None:
         _check_packed.trace(pack((self.opt, carry)), self.loss.per_example)
+
+    def value_on_rows(self, carry: Carry, inputs: Inputs) -> Array:
+        """The loss, which is an error if it looks up a row that `rows` did not give."""
+        self._check(carry)
+        found = self._batch_loss(carry, inputs)
+        found, model, _ = with_rows(found, carry.model, self._paths(carry))
+        return found(model)
 
     def step(
         self,
