@@ -28,7 +28,7 @@ from .._protocol.optimizer import AbstractOptimizer, abstract_state
 from .._protocol.traits import within
 from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
-from .._typing import KeyPath, PyTree
+from .._typing import KeyPath, PyTree, promoting
 from .carry import Carry, is_layers
 from .frugal import frugal_step, with_rows
 from .loss import BatchLoss, Evaluation, Loss
@@ -146,7 +146,9 @@ class Trainer(eqx.Module):
         def evaluate(own: Trainer, carry: Carry, data: Any, index: Array) -> Any:
             found = own._batch_loss(carry, own.inputs(batch(data, index), index))
             settings = [hyperparameters(x).values() for x in within(own.opt)]
-            scheduled = [x(index) for xs in settings for x in xs if callable(x)]
+            scheduled = [
+                promoting(x)(index) for xs in settings for x in xs if callable(x)
+            ]
             return found.evaluate(carry.model, own._paths(carry), None), scheduled
 
         self._check(carry)
