@@ -93,8 +93,9 @@ def test_inside_shard_map(spec, wrap):
     assert_close(sharded(grads, w, opt.init(w)), run(opt, w, grads))
 
 
-def test_inside_shard_map_each_shard_clips_alone():
-    opt, mesh = eqopt.ClipByGlobalNorm(1.0), mesh_of((4,), AxisType.Auto)
+def test_per_shard_each_shard_clips_alone():
+    opt = eqopt.PerShard(eqopt.ClipByGlobalNorm(1.0))
+    mesh = mesh_of((4,), AxisType.Auto)
 
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     def clip(g):
@@ -103,8 +104,9 @@ def test_inside_shard_map_each_shard_clips_alone():
     assert_close(clip(jnp.array([0.5, 2.0, -3.0, 0.0])), [0.5, 1, -1, 0])
 
 
-def test_inside_shard_map_each_shard_skips_alone():
-    opt, mesh = eqopt.ApplyIfFinite(eqopt.Adam(1.0)), mesh_of((4,), AxisType.Auto)
+def test_per_shard_each_shard_skips_alone():
+    opt = eqopt.PerShard(eqopt.ApplyIfFinite(eqopt.Adam(1.0)))
+    mesh = mesh_of((4,), AxisType.Auto)
 
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     def step(g):

@@ -23,6 +23,7 @@ from .._numerics.trees import each, is_none, leaves, nodes, only, quoted
 from .._protocol.call import Call
 from .._protocol.exact import AbstractRounding
 from .._protocol.optimizer import AbstractOptimizer, Report
+from .._protocol.order import OrderError
 from .._protocol.slots import slots, states_in
 from .._protocol.state import AbstractState
 from .._protocol.traits import within
@@ -55,14 +56,15 @@ class _Host(NamedTuple):
 
     stored: dict[KeyPath, Array]
     guests: list[Child]
+    grads: dict[KeyPath, Array]
 
 
 _HOST = contextvars.ContextVar[_Host | None]("host", default=None)
 
 
 @contextlib.contextmanager
-def _hosting(params: Params) -> Iterator[list[Child]]:
-    token = _HOST.set(host := _Host(leaves(params), []))
+def _hosting(params: Params, grads: Updates = None) -> Iterator[list[Child]]:
+    token = _HOST.set(host := _Host(leaves(params), [], leaves(grads)))
     try:
         yield host.guests
     finally:
@@ -103,6 +105,15 @@ class _Guest:
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[Updates, OptState]:
+        given = (host := _HOST.get()) and host.grads
+        if given and any(x is not given.get(p) for p, x in leaves(updates).items()):
+            for name in (
+                type(x).__name__ for x in within(self.opt) if x.evaluates_loss
+            ):
+                raise OrderError(
+                    f"{name} evaluates the loss itself, and would miss what the Optax "
+                    "stages before it do to the gradients. Put them in a `Chain`."
+                )
         return self.opt.update(updates, state, self._stored(params), **extra_args)
 
 
@@ -198,7 +209,7 @@ class FromOptax(AbstractOptimizer[Any]):
             extra = {k: x for k, x in extra.items() if k not in _OFFERED - {"aux"}}
 
         def update(state: Any) -> tuple[Updates, Any]:
-            with _hosting(params):
+            with _hosting(params, full):
                 return optax.with_extra_args_support(self.tx).update(
                     full, state, seen if call.has_params else None, **extra
                 )

@@ -89,11 +89,8 @@ class Call:
             shard=shard_number(params),
             salt=step_salt(opt, state, params),
         )
-        check_shards(
-            Child(opt, state, params),
-            self.model,
-            lambda: opt._apply(grads, state, params, call),
-        )
+        step = functools.partial(opt._apply, grads, state, params, call)
+        grads = check_shards(Child(opt, state, params), self.model, grads, step)
         new = opt._apply(grads, state, params, call)
         check_types(*new)
         check_reduced(opt, grads, params, new, (params, state))

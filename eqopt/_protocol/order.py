@@ -100,6 +100,12 @@ def outside(nest: Nest) -> Pairs:
         yield from ((x, y) for x in others for y in child.flat())
 
 
+def outside_all_of(nest: Nest) -> Pairs:
+    """As `outside`, unless a `Route` gives other leaves to another optimizer."""
+    routes = (x.optimizer._joins == "route" and x.children[1:] for x in nest.flat())
+    return iter(()) if any(routes) else outside(nest)
+
+
 class Kind(NamedTuple):
     """Some optimizers: in the manual's words, and as a test or a trait that tells."""
 
@@ -269,6 +275,13 @@ RULES = [
         SCALE_OUTERMOST,
     ),
     Rule(
+        Kind("`SAM`, `SkipSpikes`, `ReduceOnPlateau`", "_judges_loss"),
+        outside_all_of,
+        Kind("`Maximize`", "_maximises"),
+        "{outer} would take the objective for a loss",
+        "Put {inner} around the whole optimizer.",
+    ),
+    Rule(
         Kind("`Flatten`", lambda x: x._joins == "vector"),
         around,
         Kind(
@@ -339,7 +352,12 @@ RULES = [
     ),
 ]
 
-WORDS = {before: "before", ahead: "ahead of", outside: "outside"}
+WORDS = {
+    before: "before",
+    ahead: "ahead of",
+    outside: "outside",
+    outside_all_of: "outside",
+}
 
 
 def refusal(nest: Nest) -> str | None:

@@ -4,11 +4,15 @@ Inside `jax.shard_map` a stage sees local arrays, and JAX records along which me
 each may differ. An elementwise step is right on any shard. For any other, the step is
 traced, and its program is searched for an operation that mixes the elements of such an
 array. That finds a norm in an Optax transformation, or in a user's rule, as well.
+
+With `check_vma=False`, as under `pmap`, JAX records nothing. Such a step then compares
+a few elements of each weight between the shards as it runs.
 """
 
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -16,8 +20,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import Array
 
-from .._numerics.trees import leaves, quoted
-from .._typing import Params, PyTree
+from .._numerics.trees import leaves, quoted, swapped
+from .._typing import Params, PyTree, Updates
 from .traits import is_stage, within
 from .walk import Child, walk
 
@@ -72,7 +76,7 @@ def _equations(program: Any) -> Iterator[Any]:
             yield from _equations([*eqn.params.values()])
 
 
-def _deed(eqn: Any, axes: set[Hashable]) -> str | None:
+def _deed(eqn: Any, axes: set[Hashable] | None) -> str | None:
     name = eqn.primitive.name
     if name == "random_bits" and eqn.outvars[0].aval.size > 2:
         return "draws noise, which would be the same in each shard"
@@ -80,35 +84,61 @@ def _deed(eqn: Any, axes: set[Hashable]) -> str | None:
         return None
     # Unsigned integers are bits that are being rounded, which any shard may do alone.
     is_mixed = any(
-        _varying(x.aval) & axes
+        (x.aval.size > 1 if axes is None else _varying(x.aval) & axes)
         and not jnp.issubdtype(x.aval.dtype, jnp.unsignedinteger)
         for x in eqn.invars
     )
     return "takes a norm, a check or a product of one shard alone" if is_mixed else None
 
 
-def check_shards(top: Child, model: PyTree, step: Callable[[], Any]) -> None:
-    """Refuse `step` if it would differ from the same step outside the `shard_map`."""
-    if not (axes := varying_axes(top.params)):
-        return
+def _differ(weights: list[Array], axes: tuple[Hashable, ...]) -> Array:
+    """Whether the shards are further apart than replicas come by rounding."""
+    samples = [lax.stop_gradient(w).ravel()[:8].real.astype("float32") for w in weights]
+    sample = jnp.concatenate(samples)
+    high, low = lax.pmax(sample, axes), lax.pmin(sample, axes)
+    return (high - low > 0.02 * jnp.maximum(abs(high), abs(low)) + 1e-3).any()
+
+
+def check_shards(
+    top: Child, model: PyTree, grads: Updates, step: Callable[[], Any]
+) -> Updates:
+    """Refuse `step` if it would differ from the same step outside the `shard_map`.
+
+    Returns:
+        `grads`, tied to any check that can be made only as the step runs.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not manual or not jax.tree.leaves(grads):
+        return grads
+    is_recorded = bool(varying_axes(lax.axis_index(manual)))
+    axes = varying_axes(top.params) if is_recorded else set(manual)
     for stage in within(top.optimizer):
         if isinstance(stage, SeparatesModels):
             own = stage._model_axes()
             axes = set() if own is None else axes - own
-    split = [path for path, w in leaves(top.params).items() if varying_axes(w) & axes]
-    if not split:
-        return
-    deeds = [_deed(eqn, axes) for eqn in _equations(jax.make_jaxpr(step)())]
+    weights = leaves(top.params)
+    split = [p for p, w in weights.items() if not is_recorded or varying_axes(w) & axes]
+    if not axes or not split:
+        return grads
+
+    program = jax.make_jaxpr(step)()
+    deeds = [_deed(eqn, axes if is_recorded else None) for eqn in _equations(program)]
     for visit in walk(top, model):
         stage = visit.optimizer
         if (visit.hidden or {}).keys() & split or (stage and stage._reads_shapes):
             deeds.append("goes by a weight's shape or rows, and would see one shard's")
-    for deed in filter(None, deeds):
-        stages = (x for x in within(top.optimizer) if is_stage(x) or x.guards)
-        names = ", ".join(dict.fromkeys(type(x).__name__ for x in stages))
-        raise ValueError(
-            f"Inside `shard_map`, {quoted(split[0])} differs between the shards along "
-            f"{', '.join(sorted(map(repr, axes)))}, and this optimizer ({names}) {deed}"
-            ". Take the step outside the `shard_map`, where JAX shards it. If each "
-            "shard is a model of its own, say so with `PerShard(opt)`."
-        )
+    if (deed := next(filter(None, deeds), None)) is None:
+        return grads
+    stages = (x for x in within(top.optimizer) if is_stage(x) or x.guards)
+    names = ", ".join(dict.fromkeys(type(x).__name__ for x in stages))
+    message = (
+        f"Inside `shard_map`, {quoted(split[0]) if is_recorded else 'a weight'} differs"
+        f" between the shards along {', '.join(sorted(map(repr, axes)))}, and this "
+        f"optimizer ({names}) {deed}. Take the step outside the `shard_map`, where JAX "
+        "shards it. If each shard is a model of its own, say so with `PerShard(opt)`."
+    )
+    if is_recorded:
+        raise ValueError(message)
+    differ = _differ([*weights.values()], tuple(x for x in manual if x in axes))
+    smallest = min(jax.tree.leaves(grads), key=jnp.size)
+    return swapped(grads, smallest, eqx.error_if(smallest, differ, message))

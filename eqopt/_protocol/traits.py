@@ -102,6 +102,9 @@ class Traits:
     _wraps: ClassVar[bool] = False
     # Whether it decides how 16-bit weights are rounded.
     _rounds: ClassVar[bool] = False
+    # Whether it takes a lower value of the objective for better, or a higher one.
+    _judges_loss: ClassVar[bool] = False
+    _maximises: ClassVar[bool] = False
     # Whether its factors come from the weights' shapes, as `MuP`'s do.
     _reads_shapes: ClassVar[bool] = False
     # Whether it is Optax's DP-SGD, which only its state shows.

@@ -9,8 +9,8 @@ class Maximize(AbstractWrapper[Any]):
     """Climb the objective: `inner` descends on its negative.
 
     Unlike with a negative rate, weight decay still pulls towards zero, and a line
-    search looks for the highest value. A stage outside takes the objective for a loss,
-    so put `SAM` and anything that reads `value` inside. The state is `inner`'s.
+    search looks for the highest value. `SAM`, `SkipSpikes` and `ReduceOnPlateau` take
+    the objective for a loss, and must be inside. The state is `inner`'s.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -25,6 +25,7 @@ class Maximize(AbstractWrapper[Any]):
 
     flattenable: ClassVar[bool] = True
     changes_gradients: ClassVar[bool] = True
+    _maximises: ClassVar[bool] = True
     shares_state: ClassVar[bool] = True
 
     def wrap(

@@ -56,8 +56,7 @@ class SAM(AbstractWrapper[SAMState]):
 
     By default each call takes one gradient, so any loop works. The model climbs for
     `sync_period - 1` calls, and on the next `inner` steps from where it started, which
-    is what `eval_params` gives meanwhile. The same leaves must have gradients on all
-    these calls. An average, such as `EMA`, goes inside.
+    is what `eval_params` gives meanwhile. An average, such as `EMA`, goes inside.
 
     In opaque mode one call does it all, on one batch as in the paper. It then needs the
     extra argument `value_fn`, which `make_step` passes, or `grad_fn(model, i)`. The
@@ -94,6 +93,7 @@ class SAM(AbstractWrapper[SAMState]):
 
     flattenable: ClassVar[bool] = True
     reads_gradients: ClassVar[bool] = True
+    _judges_loss: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
 
     @property
@@ -151,19 +151,18 @@ class SAM(AbstractWrapper[SAMState]):
     def _transparent(
         self, grads: Updates, state: SAMState, free: Params, context: WrapperContext
     ) -> tuple[Outcome, SAMState]:
-        n, here = state.steps_since_sync, each(lambda _, w: w, grads, free)
+        n = state.steps_since_sync
 
         def climb() -> tuple[Outcome, SAMState]:
             weights, adv_state = self._climbed(grads, state.adv_state, free, context)
-            cache = each(lambda w, c: jnp.where(n == 0, w, c), here, state.cache)
-            new = SAMState(n + 1, None, adv_state, eqx.combine(cache, state.cache))
+            cache = each(lambda w, c: jnp.where(n == 0, w, c), free, state.cache)
+            new = SAMState(n + 1, None, adv_state, cache)
             return context.skip().with_weights(weights), new
 
         def descend() -> tuple[Outcome, SAMState]:
-            start = each(lambda _, c: c, here, state.cache)
-            outcome = context.run(
-                grads, weights=start if self.sync_period > 1 else here
-            )
+            # Every leaf goes back, also one that had a gradient only on the way up.
+            start = state.cache if self.sync_period > 1 else free
+            outcome = context.run(grads, weights=start)
             adv_state = self._rested(state.adv_state, free, context)
             return outcome, SAMState(jnp.zeros_like(n), None, adv_state, state.cache)
 

@@ -72,6 +72,7 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
 
     flattenable: ClassVar[bool] = True
     reads_gradients: ClassVar[bool] = True
+    _judges_loss: ClassVar[bool] = True
     guards: ClassVar[bool] = True
 
     def __check_init__(self) -> None:

@@ -91,6 +91,8 @@ def shrink(w, rate):
         (lambda: Chain(eqopt.ScaleByRms(), eqopt.SGLD(0.1)), "posterior"),
         (lambda: Chain(eqopt.SGLD(0.2), eqopt.ScaleBySchedule(0.1)), "posterior"),
         (lambda: eqopt.Cautious(eqopt.SGLD(0.2)), "posterior"),
+        (lambda: eqopt.SAM(eqopt.Maximize(SGD(1.0))), "objective for a loss"),
+        (lambda: eqopt.SkipSpikes(eqopt.Maximize(SGD(1.0))), "objective for a loss"),
     ],
 )
 def test_it_is_refused_by_init(build, message):
@@ -114,6 +116,12 @@ def test_what_init_cannot_trace_is_refused_before_the_first_step():
     opt = Chain(Gated(SGD(1.0)), eqopt.Scale(2.0))
     with pytest.raises(ValueError, match="Gated cannot go before Scale"):
         opt.step(W, W, opt.init(W), floor=0.0)
+
+
+def test_a_gradient_cannot_go_past_a_stage_of_optax():
+    opt = optax.chain(optax.clip(1.0), eqopt.to_optax(eqopt.IVON(0.1, 10)))
+    with pytest.raises(ValueError, match="IVON evaluates the loss itself"):
+        eqopt.run(jnp.sum, W, opt, steps=1)
 
 
 @pytest.mark.parametrize(

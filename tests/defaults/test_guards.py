@@ -44,7 +44,7 @@ def private_step(opt, x):
     ],
 )
 def test_nothing_sees_an_example_past_dp_sgd(build):
-    with pytest.raises(ValueError, match="DP-SGD"):
+    with pytest.raises(ValueError, match="DP-SGD|evaluates the loss itself"):
         private_step(build(), jnp.ones((4, 2, 2)))
 
 
@@ -184,3 +184,9 @@ def test_a_frozen_layer_stays_through_later_stages(opt):
     for found, expected in zip(moved(stacked(listed)), moved(listed), strict=True):
         assert (found["blocks"]["w"][0] == 1).all()
         assert_close(found, stacked(expected))
+
+
+def test_sam_takes_back_the_ascent_of_a_leaf_that_then_has_no_gradient():
+    w = {"a": jnp.ones(()), "b": jnp.ones(())}
+    new, _ = run(eqopt.SAM(SGD(0.5)), w, [w, w | {"b": None}])
+    assert_close(new, {"a": 0.5, "b": 1.0}, 0)

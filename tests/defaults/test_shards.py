@@ -21,10 +21,10 @@ def stepped(opt):
     return lambda w, g: opt.step({"w": g}, {"w": w}, opt.init({"w": w}))[0]["w"]
 
 
-def mapped(fn, spec):
+def mapped(fn, spec, **options):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
     return jax.jit(
-        jax.shard_map(fn, mesh=mesh, in_specs=(spec, P("x")), out_specs=spec)
+        jax.shard_map(fn, mesh=mesh, in_specs=(spec, P("x")), out_specs=spec, **options)
     )
 
 
@@ -61,12 +61,19 @@ def test_each_shard_may_be_a_model(opt):
     assert_close(mapped(stepped(eqopt.PerShard(opt)), P("x"))(W, G), expected)
 
 
-def test_data_parallelism_needs_no_wrapper():
+def test_without_a_record_of_the_axes_the_shards_are_compared():
+    with pytest.raises(Exception, match="a weight differs between the shards"):
+        mapped(stepped(CLIPPED), P("x"), check_vma=False)(W, G).block_until_ready()
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_data_parallelism_needs_no_wrapper(check_vma):
     def step(w, g):
         return stepped(CLIPPED)(w, jax.lax.pmean(g, "x"))
 
     assert_close(
-        mapped(step, P())(W[:4], G), stepped(CLIPPED)(W[:4], (G[:4] + G[4:]) / 2)
+        mapped(step, P(), check_vma=check_vma)(W[:4], G),
+        stepped(CLIPPED)(W[:4], (G[:4] + G[4:]) / 2),
     )
 
 

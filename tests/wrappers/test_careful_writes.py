@@ -45,9 +45,10 @@ def test_small_steps_add_up(writer, dtype):
     assert wide(new).mean() == pytest.approx(0.5, abs=0.003)
 
 
-def test_plain_bfloat16_never_moves():
+def test_bfloat16_rounded_to_nearest_never_moves():
     w = jnp.ones(2, jnp.bfloat16)
-    assert_close(repeat(eqopt.AdamW(1e-3, weight_decay=0.0), w, w, 500)[0], [1, 1], 0)
+    opt = eqopt.RoundToNearest(eqopt.AdamW(1e-3, weight_decay=0.0))
+    assert_close(repeat(opt, w, w, 500)[0], [1, 1], 0)
 
 
 @pytest.mark.parametrize("dtype", NARROW)
