@@ -1,4 +1,4 @@
-"""The manual's five classes are public, and pass every check."""
+"""The manual's six classes are public, and pass every check."""
 
 import ast
 import subprocess
@@ -11,19 +11,20 @@ from tests.helpers import mlp
 from tests.test_docs import ROOT, blocks
 
 BLOCKS = blocks(ROOT / "docs/writing.md")
-CLASSES = BLOCKS[1:6]
+CLASSES = BLOCKS[1:7]
 BUILDS = {
     "SoftSign": lambda cls: cls(0.01),
     "UnitRows": lambda cls: cls(0.02),
     "AdaNorm": lambda cls: cls(0.5),
     "Compand": lambda cls: eqopt.Chain(cls(), eqopt.SGD(0.1)),
     "SkipJumps": lambda cls: cls(eqopt.SGD(0.1)),
+    "Leash": lambda cls: cls(eqopt.SGD(0.1), length=0.2),
 }
 
 
 @pytest.fixture(scope="module")
 def page():
-    exec("\n".join(BLOCKS[:7]), names := {"__name__": __name__})
+    exec("\n".join(BLOCKS[:8]), names := {"__name__": __name__})
     return names
 
 
@@ -42,7 +43,7 @@ def test_they_show_in_the_tools(page):
     opt, model = page["opt"], mlp()
     assert all(name in str(eqopt.describe(opt, model)) for name in BUILDS)
     found = eqopt.metrics(opt, opt.init(model))
-    assert {"jumps", "total_norm/default/fallback", "learning_rate/0"} <= found.keys()
+    assert {"skipped", "total_norm/default/fallback", "learning_rate/0"} <= found.keys()
 
 
 def test_they_pass_pyright(tmp_path):

@@ -24,7 +24,7 @@ from .._protocol.state import (
     declarations,
     fields_of,
 )
-from .._protocol.traits import within
+from .._protocol.traits import is_ours, within
 from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .hooked import AbstractHooked, helpers
@@ -70,6 +70,10 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         The default, `None`, leaves that to `inner`.
         """
         return None
+
+    @property
+    def reads_gradients(self) -> bool:
+        return not is_ours(self)  # `wrap` is given them, so assume that it does
 
     @property
     def averages(self) -> bool:

@@ -30,8 +30,8 @@ class Traits:
         descends: Whether it turns a gradient downhill; `None` if that is not known.
         scales_like: For `MuP`: `"adam"` if the size of its direction's elements does
             not depend on the gradient's, or `"sgd"` if it is in proportion.
-        reads_gradients: Whether the gradients' size matters to it, as to any stage
-            that is not a wrapper. It must then be inside a `LossScale`.
+        reads_gradients: Whether the gradients' size matters to it, which is assumed
+            of your own classes. It must then be inside `LossScale`, and after DP-SGD.
         keeps_gradients: Whether its result is still the gradient of a loss, apart from
             outliers, so that it may come before a sampler.
         samples: Whether its weights are draws from a posterior, as under `SGLD`. No

@@ -46,6 +46,8 @@ class Probe(extend.AbstractTreeRule):
 
 
 class Guard(extend.AbstractWrapper):
+    reads_gradients = False
+
     def wrap(self, grads, state, context):
         return context.run_if_finite()[0], state
 
@@ -77,7 +79,8 @@ def shrink(w, rate):
         (lambda: Chain(Box(SGD(1.0)), eqopt.Scale(2.0)), "Box cannot go before Scale"),
         (lambda: eqopt.Graft(Box(SGD(1.0)), SGD(1.0)), "Graft cannot go around Box"),
         (lambda: eqopt.MultiSteps(Probe(), 2), "MultiSteps cannot go around Probe"),
-        (lambda: Guard(eqopt.LossScale(SGD(1.0))), "Guard cannot go around|outside"),
+        (lambda: Guard(eqopt.LossScale(SGD(1.0))), "hide overflows"),
+        (lambda: Halve(eqopt.LossScale(SGD(1.0))), "Halve would meet scaled"),
         (lambda: Halve(eqopt.GaussNewton()), "Halve cannot go around GaussNewton"),
         (lambda: eqopt.ApplyIfFinite(eqopt.LossScale(SGD(1.0))), "hide overflows"),
         (lambda: Chain(eqopt.Clip(1.0), eqopt.GaussNewton()), "reads the residuals"),
