@@ -41,7 +41,6 @@ plugins:
 nav:
   - Getting started:
       - index.md
-      - concepts.md
       - recipes.md
       - choosing.md
       - optax.md
@@ -65,7 +64,9 @@ nav:
       - watching.md
       - sharding.md
       - checkpoints.md
-      - utilities.md
+      - streams.md
+      - trees.md
+      - control.md
       - compat.md
   - About:
       - benchmarks.md

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import ArrayLike
 
 from ._numerics.packed import Packed, pack
+from ._protocol.starts import has_counts, with_entries_of
 from ._typing import PyTree, checked
 
 __all__ = [
@@ -212,12 +213,16 @@ def scan(
 
     def body(carry: Packed, x: Packed) -> tuple[Packed, Packed]:
         new, y = _numbers_to_arrays(f(carry.unpack(), x.unpack()))
-        new = pack(new)
-        _check_carry(carry, new)
-        return new, pack(y)
+        _check_carry(pack(with_entries_of(new, carry.unpack())), pack(new))
+        return pack(new), pack(y)
 
     carry, xs = pack(_numbers_to_arrays(init)), pack(xs)
     if steps == 0 or in_jit():  # with no steps, only tracing finds the shape of `y`
+        if has_counts(init):  # a first step may add to an optimizer's state
+            body = jax.jit(body)
+            x = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), xs)
+            after = jax.eval_shape(body, carry, x)[0].unpack()
+            carry = pack(with_entries_of(after, carry.unpack()))
         carry, ys = lax.scan(body, carry, xs, steps, reverse, unroll)
     else:
         order = -1 if reverse else 1

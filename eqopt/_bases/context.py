@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._model.masks import Mask, chosen
-from .._numerics.arrays import as_operand, cast_like, working_dtype
+from .._numerics.arrays import as_operand, cast_like, placed_leading, working_dtype
 from .._numerics.random import as_key
 from .._numerics.scalars import scalar
 from .._numerics.trees import each, leaves, only
@@ -18,7 +18,7 @@ from .._protocol.call import Call, Want
 from .._protocol.objective import Objective, split_extra
 from .._protocol.slots import slots
 from .._protocol.state import AbstractCountedState, Role, age, fields_of
-from .._protocol.step import Step, times
+from .._protocol.step import Step, is_step, times
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .hooked import AbstractHooked
 
@@ -103,10 +103,17 @@ class Context(_Surroundings):
 
     @property
     def ages(self) -> PyTree:
-        """`t` for each leaf, which counts from when the leaf joined the run."""
-        return jax.tree.map_with_path(
-            lambda path, w: scalar(age(self._state, path), w) + 1, self._params
-        )
+        """`t` for each leaf, as `Leaf.t` is. A wrapper must set `reads_age`."""
+
+        def t(path: KeyPath, weight: Array) -> Array:
+            return placed_leading(scalar(age(self._state, path), weight) + 1, weight)
+
+        return jax.tree.map_with_path(t, self._params)
+
+    def _still(self, results: PyTree) -> set[KeyPath]:
+        """The leaves for which `results` has a hole."""
+        moved = dict(jax.tree.leaves_with_path(results, is_step))
+        return leaves(self._params).keys() - moved.keys()
 
     @property
     def key(self) -> PRNGKeyArray:

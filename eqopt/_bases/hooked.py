@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar, cast, get_origin
 
 import equinox as eqx
@@ -14,15 +14,20 @@ from .._fields.checked import is_zero, resolve_schedules
 from .._model.layers import as_reading
 from .._model.layout import Layout
 from .._model.masks import chosen, mask_field, masks_of, picked
-from .._model.picks import Paths, Picks
+from .._model.picks import Paths, Picks, overlay
 from .._model.views import Views, layouts
+from .._numerics.arrays import cast_like
 from .._numerics.random import as_key, key_data
 from .._numerics.trees import leaves, without
 from .._protocol.optimizer import AbstractOptimizer, Report
+from .._protocol.renewal import pick_in
+from .._protocol.slots import Slot, slots
+from .._protocol.starts import entry_of, paused
 from .._protocol.state import (
     AbstractCountedState,
     AbstractState,
     Role,
+    age,
     declarations,
     fields_of,
     increment,
@@ -129,8 +134,29 @@ class AbstractHooked(AbstractOptimizer[State]):
             filled["count"] = zero_count()
         return dataclasses.replace(state, **filled)
 
-    def _next_state(self, new: Any, old: Any) -> Any:
-        """A hook's next state, likewise."""
+    def _started(self, state: Any, params: Params, model: PyTree) -> Any:
+        """`state`, but as `_init` makes it now wherever a weight's age is 0."""
+        if not self._counts(state) or not state.start:
+            return state
+        weights = {
+            p: w for p, w in leaves(params).items() if entry_of(state, p) is not None
+        }
+        fresh, found = (
+            leaves(self._init(params, model, None)),
+            self._layouts(params, model),
+        )
+
+        def renewed(slot: Slot) -> Any:
+            path, old = slot.leaf, slot.value
+            if slot.owner != () or path not in weights or slot.path not in fresh:
+                return old
+            pick = pick_in(slot, age(state, path) == 0, weights[path], found.get(path))
+            return cast_like(overlay(pick, cast_like(fresh[slot.path], old), old), old)
+
+        return jax.tree.structure(state).unflatten(map(renewed, slots(state, params)))
+
+    def _next_state(self, new: Any, old: Any, still: Collection[KeyPath] = ()) -> Any:
+        """A hook's next state, likewise. The leaves that were `still` do not age."""
         if type(new) is not type(old):
             raise TypeError(
                 f"{type(self).__name__} must return a {type(old).__name__} as its next "
@@ -139,7 +165,9 @@ class AbstractHooked(AbstractOptimizer[State]):
         keys = fields_of(old, Role.KEY)
         filled = {name: keys[name] for name in keys if getattr(new, name) is None}
         if isinstance(old, AbstractCountedState):
-            filled |= {"count": increment(old.count), "start": old.start}
+            later = dataclasses.replace(old, count=increment(old.count))
+            start = paused(later, old, dict.fromkeys(still, True))
+            filled |= {"count": later.count, "start": start, "joined": old.joined}
         return dataclasses.replace(new, **filled)
 
     def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:

@@ -20,9 +20,10 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from .._model.layout import Layout
-from .._numerics.arrays import as_operand, cast_like, working_dtype
+from .._numerics.arrays import as_operand, cast_like, placed_leading, working_dtype
 from .._numerics.trees import leaves
 from .._protocol.objective import Objective
+from .._protocol.starts import entry_of
 from .._protocol.state import AbstractCountedState, Role, age, declarations, fields_of
 from .._typing import KeyPath, PyTree
 from .context import Context
@@ -40,8 +41,9 @@ class Leaf:
     A rule that is not `flattenable` gets each layer of a stack as a leaf of its own.
 
     Attributes:
-        t: The number of this step, from 1, as a float. Use it to correct bias: a leaf
-            that joined a run late counts from when it joined.
+        t: The number of this step, from 1, as a float. Use it to correct bias: it
+            counts only the steps that this leaf has taken. If some rows were frozen or
+            reset, it is an array that broadcasts against the leaf.
         index: The leaf's position in the tree.
         weight_decay: This leaf's decay after the mask, or `None` if it has none.
         layout: How it is read as matrices; `None` if it is empty or its view is `None`.
@@ -50,7 +52,7 @@ class Leaf:
             whose step is not in proportion to its rate needs it.
     """
 
-    t: Float[Array, ""]
+    t: Float[Array, "..."]
     index: Int[Array, ""]
     weight_decay: Any
     _param: Callable[[], Array]
@@ -103,6 +105,16 @@ def gather(states: list[Counted | None], structure: Any, shared: Counted) -> Cou
     return dataclasses.replace(shared, **trees)
 
 
+def matrix_ages(state: AbstractCountedState, path: KeyPath, layout: Layout) -> Array:
+    """The age of the leaf or, if they differ, of the oldest row of each matrix."""
+    ages = age(state, path)
+    if not ages.ndim:
+        return ages
+    own = layout.out_axes + layout.in_axes
+    others = [n for axis, n in enumerate(layout.shape) if axis not in own]
+    return jnp.broadcast_to(ages.max(own), others).ravel()
+
+
 class AbstractByLeaf(AbstractHooked[Counted]):
     """A stage whose hooks take one leaf's gradient and state.
 
@@ -112,6 +124,7 @@ class AbstractByLeaf(AbstractHooked[Counted]):
     """
 
     reads_gradients: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = True
 
     def _on_leaves(
@@ -143,7 +156,9 @@ class AbstractByLeaf(AbstractHooked[Counted]):
             i: int, path: KeyPath, grad: Array, old: Counted, weight: Array
         ) -> tuple[Any, Counted]:
             masks = frozenset(name for name in members if path in members[name])
-            t = age(state, path).astype(float) + 1 if state.start else common
+            t = common
+            if entry_of(state, path) is not None:
+                t = placed_leading(age(state, path).astype(float) + 1, weight)
             is_usual = decays.get(path) is usual  # which may be a Python number
             rest = None if is_usual else decays.get(path), context._call.rates.get(path)
             sort = is_usual, layouts.get(path), masks

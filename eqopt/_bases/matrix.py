@@ -39,7 +39,7 @@ from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .context import Context
 from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
-from .leaf import AbstractByLeaf, Leaf, gather, scatter
+from .leaf import AbstractByLeaf, Leaf, gather, matrix_ages, scatter
 
 _STACK = "matrices"
 
@@ -188,6 +188,7 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
+        state = self._started(state, params, call.model)
         views, rule = self._matrices(params, call.model), self._at_step(state)
         others, fallback = self._fallback()._apply(
             without(grads, views), state.fallback, without(params, views), call
@@ -204,7 +205,8 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
             return Step(directions[path], rule.learning_rate, decay)
 
         steps = jax.tree.map_with_path(step, grads)
-        new = dataclasses.replace(self._next_state(new, state), fallback=fallback)
+        new = self._next_state(new, state, context._still(steps))
+        new = dataclasses.replace(new, fallback=fallback)
         return merge(call.emit(call.multiplied(steps), params), others), new
 
     def _directions(
@@ -223,7 +225,7 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
             if grad is not None:
                 result, states[path] = run(i, path, grad, states[path], weights[path])
                 if isinstance(result, tuple):
-                    t = increment(age(state, path))
+                    t = increment(matrix_ages(state, path, views[path]))
                     work = _Work(result, _split(states[path])[0], t)
                     groups[_group(path, views[path], work)][path] = work
                 else:

@@ -17,6 +17,7 @@ from .._protocol.call import Want, no_direction
 from .._protocol.exact import read_exactly, write_exactly
 from .._protocol.objective import Objective
 from .._protocol.slots import slots
+from .._protocol.starts import all_paused
 from .._protocol.step import merge
 from .._protocol.walk import Child, kept_frozen, unfrozen, walk
 from .._typing import OptState, Params, PyTree, Updates
@@ -305,7 +306,9 @@ class WrapperContext(Context):
             for old, new in zip(slots(fetched(state), self._params), news, strict=True)
         )
         results = jax.tree.map_with_path(result, outcome._finished())
-        state = returned(jax.tree.structure(state).unflatten(arrays), state)
+        new = jax.tree.structure(state).unflatten(arrays)
+        still = {path: ~flag for path, flag in flags.items()}
+        state = returned(all_paused(new, fetched(state), still), state)
         return Outcome(state, results, self._call.want, self)
 
 

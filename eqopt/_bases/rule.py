@@ -58,7 +58,7 @@ def _on_layers(
 
         own = dataclasses.replace(
             leaf,
-            t=leaf.t if t is None else t.reshape(()),
+            t=leaf.t if t is None else t.reshape(()) if t.size == 1 else t,
             weight_decay=leaf.weight_decay if decay is None else decay,
             rate_factor=leaf.rate_factor if factor is None else factor,
             layout=layout,
@@ -127,7 +127,7 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
     def _apply(
         self, grads: Updates, state: Counted, params: Params, call: Call
     ) -> tuple[PyTree, Counted]:
-        rule = self._at_step(state)
+        rule, state = self._at_step(state), self._started(state, params, call.model)
 
         def direction(grad: Array, old: Counted, leaf: Leaf) -> tuple[Any, Counted]:
             shared = fields_of(state, Role.SHARED, Role.KEY)
@@ -148,9 +148,8 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
             result = result if factor is None else scale_rate(result, factor)
             return call.finish(result, weight, leaf.index), new
 
-        run = rule._on_leaves(
-            hook, Context(rule, params, call.model, grads, state, call)
-        )
+        context = Context(rule, params, call.model, grads, state, call)
+        run = rule._on_leaves(hook, context)
         pairs, structure = jax.tree.flatten_with_path(grads, is_leaf=is_none)
         weights, states = structure.flatten_up_to(params), scatter(state, structure)
         results: list[Any] = [None] * len(pairs)
@@ -158,7 +157,8 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
             if grad is not None:
                 results[i], states[i] = run(i, path, grad, states[i], weights[i])
         new = gather([*states], structure, state)
-        return structure.unflatten(results), self._next_state(new, state)
+        new = self._next_state(new, state, context._still(grads))
+        return structure.unflatten(results), new
 
 
 class AbstractLeafTransform(AbstractLeafwise[Counted]):

@@ -48,10 +48,11 @@ class AbstractTransform(AbstractHooked[State]):
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
-        stage = self._at_step(state)
+        stage, state = self._at_step(state), self._started(state, params, call.model)
         context = Context(stage, params, call.model, grads, state, call)
         results, new = stage.transform(grads, state, context)
-        new = eqx.combine(each(cast_like, self._next_state(new, state), state), state)
+        new = self._next_state(new, state, context._still(grads))
+        new = eqx.combine(each(cast_like, new, state), state)
         if self.gives_weights:
             return call.emit_weights(call.rounded(results, params), params), new
         return call.emit(call.multiplied(results), params), new

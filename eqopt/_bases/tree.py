@@ -32,6 +32,7 @@ class AbstractTreeRule(AbstractHooked[Counted]):
     """
 
     reads_gradients: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = True
     descends: ClassVar[bool | None] = True
     gives_step: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = True
@@ -63,7 +64,7 @@ class AbstractTreeRule(AbstractHooked[Counted]):
             grad = jnp.asarray(grad, working_dtype(weight))
             return bounded(grad) if self.bounds_gradients else grad
 
-        rule = self._at_step(state)
+        rule, state = self._at_step(state), self._started(state, params, call.model)
         context = Context(rule, params, call.model, grads, state, call)
         steps, new = rule.direction(each(prepare, grads, params), state, context)
         if not all(map(is_step, jax.tree.leaves(steps, is_step))):
@@ -72,5 +73,7 @@ class AbstractTreeRule(AbstractHooked[Counted]):
                 rule._optional_field("weight_decay"),
             )
             steps = context.steps(steps, rate, decay)
-        new = each(cast_like, self._next_state(new, state), state)
+        new = each(
+            cast_like, self._next_state(new, state, context._still(grads)), state
+        )
         return call.emit(call.multiplied(steps), params), eqx.combine(new, state)

@@ -118,6 +118,7 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
+        state = self._started(state, params, call.model)
         own = None if self.shares_state else state
         if isinstance(own, AbstractAnchoredState):
             call.need_params(self)
@@ -131,7 +132,7 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         results = outcome._finished()
         if self.shares_state:
             return results, outcome.inner_state
-        new = self._next_state(new, state)
+        new = self._next_state(new, state, context._still(results))
         if isinstance(new, AbstractAnchoredState):
             new = _anchored(new, eqx.combine(call.moved(results, params), params))
         name = self._inner_field(state)
@@ -151,6 +152,7 @@ def weights_to_evaluate(
     wrapper: AbstractWrapper[Any], state: Any, params: Params, model: PyTree
 ) -> Params | None:
     """The result of `eval_weights`, after any edit of the model since the last step."""
+    state = wrapper._started(state, params, model)
     if isinstance(state, AbstractAnchoredState) and not wrapper.shares_state:
         state = _following_edits(state, params, model)
     return wrapper._at_step(state).eval_weights(state, jax.tree.map(as_operand, params))

@@ -25,6 +25,7 @@ from .._protocol.exact import AbstractRounding
 from .._protocol.optimizer import AbstractOptimizer, Report
 from .._protocol.order import OrderError
 from .._protocol.slots import slots, states_in
+from .._protocol.starts import all_paused
 from .._protocol.state import AbstractState
 from .._protocol.traits import within
 from .._protocol.walk import Child
@@ -224,6 +225,8 @@ class FromOptax(AbstractOptimizer[Any]):
                 x if old.leaf is None or old.leaf in given else old.value
                 for old, x in pairs
             )
+            still = leaves(params).keys() - given.keys()
+            new = all_paused(new, state, dict.fromkeys(still, True))
         return call.emit(call.multiplied(only(updates, given)), params), new
 
     def _window(self, state: Any) -> Window | None:

@@ -29,6 +29,23 @@ _SENSITIVE = {
     "ScaleByRpropState",
 }
 
+# Those whose steps depend on how many gradients their moments have seen.
+_CORRECTED = {
+    "DAdaptAdamWState",
+    "FactoredState",
+    "MomoAdamState",
+    "ProdigyState",
+    "ScaleByAdamState",
+    "ScaleByAdanState",
+    "ScaleByAdemamixState",
+    "ScaleByAmsgradState",
+    "ScaleByBeliefState",
+    "ScaleByNovogradState",
+    "ScaleByRStdDevWithCountState",
+    "ScaleByRmsWithCountState",
+    "ScaleBySimplifiedAdEMAMixState",
+}
+
 
 def is_optax_state(node: Any, may_be_nested: bool) -> bool:
     """Whether `node` is a state of Optax's, or of a transformation in its style.
@@ -80,3 +97,17 @@ def optax_eval_weights(state: OptState, params: Params) -> dict[KeyPath, Any]:
             for path, z in by_weight(node.z):
                 found[path] = z + (found.get(path, weights[path]) - z) / node.b1
     return found
+
+
+def shares_correction(node: Any) -> bool:
+    """Whether `node` corrects the bias of all its leaves' moments by one count."""
+    return isinstance(node, tuple) and type(node).__name__ in _CORRECTED
+
+
+def late_in_optax(state: Any, leaf: str) -> str:
+    """The refusal of a leaf that would be younger than such a state's count."""
+    return (
+        f"Optax's {type(state).__name__} has one bias correction for all leaves, so "
+        f"{leaf} would take steps of the wrong size. Use eqopt's own optimizer, such "
+        "as `eqopt.Adam` for `optax.adam`: `migrate` carries the state over."
+    )

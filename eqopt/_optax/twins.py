@@ -53,6 +53,3 @@ MOMENTUM = {"RMSPropState": "TraceState", "AdafactorState": "EmaState"}
 
 COUNTS = {"ScaleByAdanState": "t", "ScaleBySimplifiedAdEMAMixState": "t"}
 """The field that counts steps, where it is not `count`."""
-
-IGNORES_COUNT = frozenset({"ScaleByLionState"})
-"""States with moments and a count, whose steps do not depend on that count."""

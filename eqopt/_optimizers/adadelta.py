@@ -36,6 +36,7 @@ class AbstractAdadelta(AbstractLeafwise[AdadeltaState]):
     eps: eqx.AbstractVar[Any]
 
     flattenable: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> AdadeltaState:
         return AdadeltaState(jnp.zeros_like(param.real), jnp.zeros_like(param.real))

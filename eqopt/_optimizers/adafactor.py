@@ -81,16 +81,23 @@ class AbstractFactored(AbstractLeafwise[AdafactorState]):
         decay_fn: Callable[..., Any],
         eps: Any,
     ) -> tuple[Array, AdafactorState]:
-        decay = decay_fn(jnp.maximum(age, 0).astype(jnp.int32), self.decay_rate)
+        def decay(axis: int | None = None) -> Any:
+            steps = (
+                age if axis is None or not age.ndim else age.max(axis, keepdims=True)
+            )
+            return decay_fn(jnp.maximum(steps, 0).astype(jnp.int32), self.decay_rate)
+
+        def blended(old: Array, axis: int) -> Array:
+            return ema(
+                jnp.expand_dims(old, axis), _mean(squares, axis) + eps, decay(axis)
+            )
+
         squares = abs2(grad)
         if (axes := self._axes(grad)) is None:
-            v = ema(state.v, squares + eps, decay)
+            v = ema(state.v, squares + eps, decay())
             return grad * rsqrt(v), AdafactorState(None, None, v, state.ema)
         long, short = axes
-        row = ema(jnp.expand_dims(state.v_row, long), _mean(squares, long) + eps, decay)
-        col = ema(
-            jnp.expand_dims(state.v_col, short), _mean(squares, short) + eps, decay
-        )
+        row, col = blended(state.v_row, long), blended(state.v_col, short)
         u = grad * (rsqrt(row) * sqrt(_mean(row, short))) * rsqrt(col)
         return u, AdafactorState(row.squeeze(long), col.squeeze(short), None, state.ema)
 

@@ -31,6 +31,7 @@ class AbstractAdagrad(AbstractLeafwise[AdagradState]):
     eps: eqx.AbstractVar[Any]
 
     flattenable: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> AdagradState:
         return AdagradState(jnp.full_like(param.real, self.initial_accumulator_value))

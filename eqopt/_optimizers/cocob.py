@@ -61,6 +61,7 @@ class COCOB(AbstractRule[COCOBState]):
     mask: Mask = mask_field()
 
     flattenable: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> COCOBState:
         scale = componentwise(lambda x: jnp.full_like(x, self.eps), param)

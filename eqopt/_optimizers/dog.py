@@ -31,10 +31,24 @@ from ..extend import (
     sqrt,
     zero_count,
 )
+from ._distance import first_weights
 
 
-def _squared_distance(weights: Params, start: PyTree) -> Array:
-    return total(lambda w, w0: abs2(w - w0), weights, start)
+def _travelled(
+    kept: Params, farthest: Array, rate: Any, context: Context
+) -> tuple[Params, Array]:
+    """The weights that distance is measured from, and the largest distance so far.
+
+    A step is at most `rate * farthest` long. Weights that are well beyond its reach
+    were edited, so distance is measured from them, and grows as by a usual step.
+    """
+    first, weights = first_weights(kept, context), context.weights
+    distance = sqrt(total(lambda w, w0: abs2(w - w0), weights, first))
+    reach = farthest * (1 + jnp.maximum(rate, 1))
+    is_edited = (farthest > 0) & (distance > 1.5 * reach)
+    first = each(lambda w0, w: jnp.where(is_edited, w, w0), first, weights)
+    distance = jnp.where(is_edited, farthest * (1 + context.t**-0.5), distance)
+    return first, jnp.maximum(farthest, distance)
 
 
 def _penalized(grads: Updates, context: Context) -> Updates:
@@ -82,8 +96,8 @@ class DoG(AbstractTreeRule[DoGState]):
     $$r \leftarrow \max(r, \|w - w_0\|), \qquad G \leftarrow G + \|g\|^2, \qquad
     u = \frac{r g}{\sqrt{G + \epsilon}}$$
 
-    An edit to the weights counts as distance, and so raises the rate. Call `init` after
-    you load or renew them.
+    If the weights are loaded or edited to where no step could have taken them, they
+    become $w_0$.
 
     From Ivgi et al., *DoG is SGD's Best Friend*, arXiv 2302.12022.
 
@@ -116,30 +130,39 @@ class DoG(AbstractTreeRule[DoGState]):
 
     def init_state(self, context: InitContext) -> DoGState:
         weights = context.weights
+        return DoGState(weights, self._first_distance(weights), scalar(0, weights))
+
+    def _first_distance(self, weights: Params) -> Array:
         first = resolve_schedules(self.init_step, zero_count())
         distance = 0 if first.kind == "learning_rate" else first.value
         if first.kind == "heuristic":
             distance = distance * (1 + norm(weights))
-        return DoGState(weights, scalar(distance, weights), scalar(0, weights))
+        return scalar(distance, weights)
 
     def direction(
         self, grads: Updates, state: DoGState, context: Context
     ) -> tuple[PyTree, DoGState]:
         grads = _penalized(grads, context)
-        distance = sqrt(_squared_distance(context.weights, state.init_params))
-        distance = jnp.maximum(state.max_dist, distance)
+        is_first = state.count == 0
+        distance = jnp.where(
+            is_first, self._first_distance(context.weights), state.max_dist
+        )
+        first, distance = _travelled(
+            state.init_params, distance, self.learning_rate, context
+        )
         size = norm(grads)
         root = norm([sqrt(state.sum_sq_norm_grads + self.eps), size])
         rate = divide(distance, root)
         if self.init_step.kind == "learning_rate":
-            rate = jnp.where(
-                distance == 0,
-                resolve_schedules(self.init_step, state.count).value,
-                rate,
+            fixed = resolve_schedules(self.init_step, state.count).value
+            rate = jnp.where(distance == 0, fixed, rate)
+            # The step's length, so that an edit right after it shows as one.
+            distance = jnp.where(
+                distance == 0, self.learning_rate * rate * size, distance
             )
         seen = saturated(state.sum_sq_norm_grads + size**2)
         steps = context.steps(grads, self.learning_rate * rate, None)
-        return steps, DoGState(None, distance, seen)
+        return steps, DoGState(first, distance, seen)
 
     def metrics(self, state: DoGState) -> dict[str, ArrayLike]:
         rate = divide(state.max_dist, sqrt(state.sum_sq_norm_grads + self.eps))
@@ -194,13 +217,16 @@ class DoWG(AbstractTreeRule[DoWGState]):
         self, grads: Updates, state: DoWGState, context: Context
     ) -> tuple[PyTree, DoWGState]:
         grads = _penalized(grads, context)
-        squared = _squared_distance(context.weights, state.init_params)
-        squared = jnp.maximum(state.estim_sq_dist, squared)
-        size = sqrt(squared) * norm(grads)
+        distance = sqrt(state.estim_sq_dist)
+        first, distance = _travelled(
+            state.init_params, distance, self.learning_rate, context
+        )
+        squared = jnp.maximum(state.estim_sq_dist, distance**2)
+        size = distance * norm(grads)
         root = norm([sqrt(state.weighted_sq_norm_grads), size])
         rate = self.learning_rate * divide(squared, root + self.eps)
         seen = saturated(state.weighted_sq_norm_grads + size**2)
-        return context.steps(grads, rate, None), DoWGState(None, seen, squared)
+        return context.steps(grads, rate, None), DoWGState(first, seen, squared)
 
     def metrics(self, state: DoWGState) -> dict[str, ArrayLike]:
         rate = divide(

@@ -65,6 +65,7 @@ class LARS(AbstractRule[LARSState]):
     nesterov: bool = eqx.field(default=False, static=True)
 
     bounds_gradients: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
 
     @property
     def mask(self) -> Mask:

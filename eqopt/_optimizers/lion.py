@@ -33,6 +33,7 @@ class AbstractLion(AbstractLeafwise[LionState]):
 
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> LionState:
         return LionState(jnp.zeros_like(param))

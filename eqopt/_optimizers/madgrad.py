@@ -20,7 +20,11 @@ from ._formulas import as_step, capped_sum, coupled, divide_with_eps
 
 
 class MADGRADState(AbstractCountedState):
-    """Weighted sums of squared gradients and of gradients, and the first weights."""
+    """Weighted sums of squared gradients and of gradients, and the first weights.
+
+    After a step, `x0` is the first weights minus the present ones, and `grad_sum_sq`
+    is negated to say so. In Optax's state, and in older checkpoints, it is positive.
+    """
 
     grad_sum_sq: Precise  # these two give the weight itself, not a change to it
     s: Precise
@@ -40,7 +44,7 @@ class MADGRAD(AbstractRule[MADGRADState]):
     $$s \leftarrow s + \gamma d, \qquad v \leftarrow v + \gamma |d|^2, \qquad
     w \leftarrow \mu w + (1 - \mu) \left(w_0 - \frac{s}{\sqrt[3] v + \epsilon}\right)$$
 
-    So an edit to the weights after the first step fades, by $1 - \mu$ a step.
+    An edit to the weights moves $w_0$ as far, and so is not undone.
 
     From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
     Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
@@ -67,9 +71,7 @@ class MADGRAD(AbstractRule[MADGRADState]):
     flattenable: ClassVar[bool] = True
 
     def init_leaf(self, param: Array) -> MADGRADState:
-        return MADGRADState(
-            jnp.zeros_like(param.real), jnp.zeros_like(param), jnp.copy(param)
-        )
+        return MADGRADState(*map(jnp.zeros_like, (param.real, param, param)))
 
     def direction(
         self, grad: Array, state: MADGRADState, leaf: Leaf
@@ -77,9 +79,12 @@ class MADGRAD(AbstractRule[MADGRADState]):
         grad = coupled(grad, leaf)
         # In float32 also for float64 weights, which keeps Optax's numbers.
         gamma = (self.learning_rate + self.eps) * jnp.sqrt(leaf.t.astype(jnp.float32))
-        total = capped_sum(state.grad_sum_sq + gamma * abs2(grad))
+        total = capped_sum(abs(state.grad_sum_sq) + gamma * abs2(grad))
         s = state.s + gamma * grad
-        x0 = jnp.where(leaf.t == 1, leaf.param, state.x0)  # weights loaded after `init`
-        target = x0 - divide_with_eps(s, _cbrt(total), self.eps)
-        update = (1 - self.momentum) * (target - leaf.param)
-        return as_step(update, self.learning_rate), MADGRADState(total, s, x0)
+        back = jnp.where(state.grad_sum_sq > 0, state.x0 - leaf.param, state.x0)
+        back = jnp.where(state.grad_sum_sq == 0, 0, back)
+        ahead = back - divide_with_eps(s, _cbrt(total), self.eps)
+        update = (1 - self.momentum) * ahead
+        return as_step(update, self.learning_rate), MADGRADState(
+            -total, s, back - update
+        )

@@ -138,6 +138,7 @@ class Momo(_AbstractMomo[MomoState]):
     adapt_lower_bound: bool = eqx.field(default=False, static=True)
 
     bounds_gradients: ClassVar[bool] = False  # each use does
+    reads_age: ClassVar[bool] = False
 
     def init_state(self, context: InitContext) -> MomoState:
         weights = context.weights
@@ -201,6 +202,9 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         self, grads: Updates, state: MomoAdamState, context: Context
     ) -> tuple[PyTree, MomoAdamState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
+            one = jnp.ones_like(t)
+            # `m` itself, except for a leaf that joined late and has a bias of its own.
+            m = m * (debias(one, self.b1, t) / debias(one, self.b1, context.t))
             return divide_by_root(m, debias(v, self.b2, t), self.eps)
 
         mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)

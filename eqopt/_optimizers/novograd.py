@@ -50,7 +50,7 @@ class AbstractNovoGrad(AbstractLeafwise[NovoGradState]):
     ) -> NovoGradState:
         size = norm(grad)
         limit = bounded(size)
-        nu = ema(state.nu, limit**2, jnp.where(leaf.t == 1, 0, self.b2))
+        nu = ema(state.nu, limit**2, jnp.where(leaf.t.max() == 1, 0, self.b2))
         scale = divide_by_root(
             clip_to(jnp.ones_like(size), size, limit), nu, self.eps, self.eps_root
         )

@@ -27,7 +27,7 @@ from ..extend import (
     mask_field,
     sqrt,
 )
-from ._distance import AbstractDistanceAdam
+from ._distance import AbstractDistanceAdam, first_weights
 
 
 class ProdigyState(AbstractCountedState):
@@ -103,7 +103,8 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         (b1, b2), d = self._betas(state.count), state.estim_lr
         b3 = b2**0.5 if self.beta3 is None else self.beta3
         rate, growth = self._rate(d, state.count, context.t), d / self.estim_lr0
-        past = bounded_total(agreement, grads, state.params0, context.weights)
+        first = first_weights(state.params0, context)
+        past = bounded_total(agreement, grads, first, context.weights)
         grads = each(bounded, grads)
         numerator = b3 * state.numerator_weighted + growth * rate * past
         numerator = saturated(numerator)
@@ -116,4 +117,4 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         square = each(lambda g, v: ema(v, abs2(g), b2), scaled, state.exp_avg_sq)
         directions = each(direction, mean, square, context.ages)
         steps = context.steps(directions, rate, self.weight_decay)
-        return steps, ProdigyState(mean, square, grad_sum, None, distance, numerator)
+        return steps, ProdigyState(mean, square, grad_sum, first, distance, numerator)

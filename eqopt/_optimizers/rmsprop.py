@@ -54,6 +54,10 @@ class AbstractRMSProp(AbstractLeafwise[RMSPropState]):
 
     flattenable: ClassVar[bool] = True
 
+    @property
+    def reads_age(self) -> bool:
+        return self.bias_correction
+
     def __check_init__(self) -> None:
         if (
             self.bias_correction

@@ -39,6 +39,7 @@ class AbstractRprop(AbstractLeafwise[RpropState]):
 
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> RpropState:
         sizes = componentwise(lambda x: jnp.full_like(x, self.learning_rate), param)

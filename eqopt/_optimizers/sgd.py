@@ -63,6 +63,7 @@ class SGD(AbstractRule[TraceState]):
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
     scales_like: ClassVar[str | None] = "sgd"
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> TraceState:
         return TraceState(None if self.momentum is None else jnp.zeros_like(param))
@@ -92,6 +93,7 @@ class Trace(AbstractLeafTransform[TraceState]):
 
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> TraceState:
         return TraceState(jnp.zeros_like(param))

@@ -51,6 +51,7 @@ class Signum(AbstractRule[SignumState]):
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
     scales_like: ClassVar[str | None] = "adam"
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> SignumState:
         return SignumState(jnp.zeros_like(param))

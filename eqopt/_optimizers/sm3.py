@@ -1,6 +1,6 @@
 import functools
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,8 @@ def _sm3(
 
 
 class AbstractSM3(AbstractLeafwise[SM3State]):
+    reads_age: ClassVar[bool] = False
+
     def init_leaf(self, param: Array) -> SM3State:
         zeros = zeros_like(param)
         return SM3State([zeros.real.sum(axes) for axes in _other_axes(param)], zeros)

@@ -14,22 +14,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._model.layers import as_reading
 from .._numerics.arrays import (
     keeping_infinite,
     widen,
     working_dtype,
 )
+from .._numerics.piece import Piece, working_on
 from .._numerics.rounding import fold
-from .._numerics.trees import each, is_none
+from .._numerics.trees import each, is_none, leaves, trainable
 from .._optax.states import is_private
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .checks import check_types
 from .gate import Gate
 from .gradients import check_reduced
 from .keys import stage_numbers
+from .missed import marked, missed_after
 from .objective import Objective
 from .order import check_order, nest_of
 from .shards import check_shards, shard_number
+from .starts import Frozen
 from .step import Step, is_step, scale_rate
 from .traits import Traits, is_ours
 from .walk import Child
@@ -82,6 +86,11 @@ class Call:
     ) -> tuple[PyTree, OptState]:
         """Apply the outermost optimizer, and check what goes in and what comes out."""
         check_types((grads, params), state)
+        missing = leaves(params).keys() - leaves(grads).keys()
+        missed = missed_after(state, params, missing, "flush" not in self.extra)
+        state = marked(state, {})
+        frozen = self._frozen(state, params)
+        state = frozen.before_step(frozen.with_room(state, missing))
         opt = self.outermost
         call = dataclasses.replace(
             self._kept_private() if is_private(state) else self,
@@ -94,7 +103,14 @@ class Call:
         new = opt._apply(grads, state, params, call)
         check_types(*new)
         check_reduced(opt, grads, params, new, (params, state))
-        return new
+        return new[0], marked(frozen.after_step(new[1]), missed)
+
+    def _frozen(self, state: OptState, params: Params) -> Frozen:
+        """For the whole model, also if `params` is only a piece of it."""
+        if self.outermost.n_in == 1:
+            params = trainable(as_reading(self.model).model)
+        with working_on(Piece()):
+            return Frozen(Child(self.outermost, state, params), self.model)
 
     def _kept_private(self) -> "Call":
         """Without what else the batch says, which no clipping and no noise covers."""

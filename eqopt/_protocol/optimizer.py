@@ -7,7 +7,7 @@ The tools, such as `describe`, use `_children` and `_report`, and know no class.
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -28,6 +28,7 @@ from .inference import check_recipe
 from .keys import independent_keys
 from .objective import split_extra
 from .order import check_order, nest_of
+from .starts import Frozen
 from .streams import MultiStream, weights_after
 from .traits import Traits, within
 from .walk import Child, walk
@@ -73,7 +74,7 @@ class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
         state = _first_state(self, params, key)
         check_recipe(self, state, params)
         state = independent_keys(self, state, params, has_key=key is not None)
-        return make_donatable(state, params)
+        return make_donatable(with_room(self, state, params), params)
 
     def update(
         self, grads: Updates, state: State, params: PyTree = None, **extra: Any
@@ -167,6 +168,20 @@ def _first_state(
 def abstract_state(optimizer: AbstractOptimizer[State], params: PyTree) -> State:
     """The shapes of `init`'s result, to check a state against."""
     return eqx.filter_eval_shape(_first_state, optimizer, params, None)
+
+
+def with_room(
+    optimizer: AbstractOptimizer[State],
+    state: State,
+    params: PyTree,
+    missing: Collection[KeyPath] = (),
+) -> State:
+    """`state` in the structure that a step gives it, which a loop's carry must have.
+
+    `missing` are the leaves whose gradient will be `None`. See `starts.py`.
+    """
+    top = Child(optimizer, state, trainable(params))
+    return Frozen(top, _whole(optimizer, params)).with_room(state, missing)
 
 
 def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:

@@ -138,7 +138,8 @@ def declarations(cls: type[AbstractState]) -> dict[str, Declaration]:
         is_inner = field.name == "inner_state"
         return next(marks, Declaration(Role.INNER) if is_inner else PLAIN)
 
-    return {field.name: declared(field) for field in dataclasses.fields(cls)}
+    fields = (x for x in dataclasses.fields(cls) if x.name != "joined")
+    return {field.name: declared(field) for field in fields}
 
 
 def fields_of(state: Any, *roles: Role) -> dict[str, Any]:
@@ -156,13 +157,16 @@ class AbstractCountedState(AbstractState):
 
     Attributes:
         count: How often the stage has run, which is what its schedules read.
-        start: For each leaf that `migrate` added, by path, the count when it joined.
+        start: For each leaf that joined late, was frozen in part or had no gradient, by
+            path, how many of those steps it has missed.
+        joined: Inside `Flatten`, the path and the shape of each leaf in the vector.
     """
 
     count: Shared[_Count] = eqx.field(default=cast(Any, None), kw_only=True)
-    start: Shared[dict[str, Int[Array, ""]] | None] = eqx.field(
+    start: Shared[dict[str, Int[Array, "..."]] | None] = eqx.field(
         default=None, kw_only=True
     )
+    joined: Any = eqx.field(default=None, kw_only=True, static=True, repr=False)
 
 
 class CountState(AbstractCountedState):
@@ -195,8 +199,8 @@ def start_of(state: AbstractCountedState, names: tuple[str, ...]) -> Any:
     return start.get(repr(names), start.get(".".join(names), 0))
 
 
-def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, ""]:
-    """How often the stage has run since the leaf at `path` joined it."""
+def age(state: AbstractCountedState, path: KeyPath) -> Int[Array, "..."]:
+    """How many steps the leaf at `path` has taken, or each of its layers or rows."""
     if not state.start:
         return state.count
     return state.count - cut({path: start_of(state, path_names(path))})[path]

@@ -64,6 +64,8 @@ class Traits:
         pools_batches: Whether a wrapper joins the gradients of several calls. Inferred.
         guards: Whether a wrapper drops gradients that are not finite. Inferred.
         reads_aux: Whether it reads the loss's `aux`, which `MultiSteps` cannot pool.
+        reads_age: Whether it reads `leaf.t` or `context.ages`, as a rule is taken to.
+            Its state then counts the steps of a leaf that misses some.
         n_in: How many streams of updates it takes from a `Chain`'s stack.
         n_out: How many it puts back.
     """
@@ -91,6 +93,7 @@ class Traits:
     pools_batches: ClassVar[bool] = False
     guards: ClassVar[bool] = False
     reads_aux: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
     n_in: ClassVar[int] = 1
     n_out: ClassVar[int] = 1
 

@@ -8,6 +8,7 @@ from typing import Any
 from .._numerics.trees import path_names
 from .._optax.twins import COUNTS, MOMENTUM, TWINS
 from .._precision.codec import is_quantized
+from .._protocol.missed import missed_in
 from .._protocol.slots import Slot, slots, states_in
 from .._protocol.state import AbstractCountedState, AbstractState, start_of
 from .._typing import KeyPath, OptState
@@ -56,7 +57,8 @@ def _memory(path: KeyPath, node: Any, own: list[Slot]) -> Memory:
         if name == (COUNTS.get(kind, "count"),):
             count = slot
         elif slot.leaf is not None:
-            leaves[path_names(slot.leaf)][name] = slot
+            if slot.leaf not in missed_in(node):  # or its age is not known
+                leaves[path_names(slot.leaf)][name] = slot
         elif name[0] != "start" or not isinstance(node, AbstractCountedState):
             shared[name] = slot
     kind = kind if isinstance(node, AbstractState) else f"optax.{kind}"

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from .._numerics.memory import fetched, returned
 from .._numerics.rounding import fold
 from .._numerics.trees import dotted, leaves, quoted
-from .._optax.twins import IGNORES_COUNT
+from .._optax.states import late_in_optax, shares_correction
 from .._precision.codec import is_quantized, load, store
 from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.starts import with_starts
@@ -48,6 +48,14 @@ def _clashes(old: Slots, new: Slots) -> bool:
     return any(form(old[name].array) != form(new[name].array) for name in both)
 
 
+def _is_same_vector(old: Memory, new: Memory) -> bool:
+    """Whether two bare arrays stand for the same leaves, as far as the stages know."""
+    a, b = old.node, new.node
+    if isinstance(a, AbstractCountedState) and isinstance(b, AbstractCountedState):
+        return a.joined == b.joined
+    return True
+
+
 def _by_leaf(
     stages: list[Memory], kinds: Callable[[Memory], Iterable[str]]
 ) -> dict[tuple[str, LeafName], list[Memory]]:
@@ -74,7 +82,10 @@ def _donors(olds: list[Memory], news: list[Memory]) -> Donors:
         pairs += [(leaf, *pair) for pair in zip(givers, takers, strict=False)]
     # A stage that keeps only a norm cannot see that its leaf has another shape.
     reshaped = {
-        leaf for leaf, old, new in pairs if _clashes(old.leaves[leaf], new.leaves[leaf])
+        leaf
+        for leaf, old, new in pairs
+        if _clashes(old.leaves[leaf], new.leaves[leaf])
+        or (leaf == () and not _is_same_vector(old, new))
     }
     donors: Donors = {new: {} for new in news}
     for leaf, old, new in pairs:
@@ -160,18 +171,19 @@ def _starts(
             age = count
         else:
             age = np.asarray(old.count.value) - np.asarray(old.start(leaf))
-        if np.any(age != count):
-            key = ".".join(leaf)
-            starts[key if spelt[key] == 1 else repr(leaf)] = _as(
-                count - age, new.count.value
+        # `like` has entries for what the new optimizer freezes in part.
+        key, room = ".".join(leaf), new.start(leaf)
+        if np.any(age != count) or eqx.is_array(room):
+            since = count - age + np.zeros(np.shape(room), count.dtype)
+            like = (
+                room
+                if np.shape(room) == since.shape and since.ndim
+                else new.count.value
             )
-    is_counted = isinstance(new.node, AbstractCountedState)
-    if starts and not is_counted and type(new.node).__name__ not in IGNORES_COUNT:
-        raise ValueError(
-            f"{new.kind} has one count for all leaves, so the steps of "
-            f"`{next(iter(starts))}`, which starts late, would have the wrong size. "
-            "Migrate to eqopt's own optimizer, such as `eqopt.Adam` for `optax.adam`."
-        )
+            starts[key if spelt[key] == 1 else repr(leaf)] = _as(since, like)
+    if starts and shares_correction(new.node):
+        leaf = f"`{next(iter(starts))}`, which starts late,"
+        raise ValueError(late_in_optax(new.node, leaf))
     return starts or None
 
 

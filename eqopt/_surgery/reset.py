@@ -1,5 +1,4 @@
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import jax
@@ -7,53 +6,35 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._model.layers import Reading
-from .._model.layout import Layout, lined_up, natural_layouts
+from .._model.layout import Layout, natural_layouts
 from .._model.masks import picked
 from .._model.picks import overlay
 from .._numerics.arrays import cast_like
 from .._numerics.memory import fetched, returned
 from .._numerics.rounding import fold
-from .._numerics.trees import dotted, leaves, path_names, trainable
+from .._numerics.trees import dotted, leaves, quoted, trainable
 from .._optax.bridge import OptaxLike, as_optimizer
+from .._optax.states import late_in_optax, shares_correction
 from .._precision.codec import is_quantized, load, store
 from .._protocol.checks import check_state
 from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.slots import Slot, slots
-from .._protocol.starts import with_starts
-from .._protocol.state import AbstractCountedState, Role, start_of
+from .._protocol.renewal import pick_in
+from .._protocol.slots import Slot, slots, states_in
+from .._protocol.starts import entry_of, new_keys, with_starts
+from .._protocol.state import AbstractCountedState
 from .._protocol.walk import Child, walk
 from .._typing import KeyPath, PyTree, checked, promoting
 
 State = TypeVar("State")
 
 
-def _of_layers(pick: Any, layout: Layout | None) -> Any:
-    """Whether each layer is picked whole, lined up with the leaf."""
-    if pick is True or jnp.ndim(pick) == 0:
-        return pick
-    if layout is None or not layout.stacked:
-        return jnp.all(pick)
-    whole = jnp.all(pick, range(layout.stacked, pick.ndim), keepdims=True)
-    return jnp.broadcast_to(whole, layout.stack + whole.shape[layout.stacked :])
-
-
 def _renewed(
     slot: Slot, fresh: Any, pick: Any, weight: Array, layout: Layout | None
 ) -> Any:
-    old, shape = slot.value, jnp.shape(slot.array)
+    old = slot.value
     if pick is True:
         return jax.tree.map(cast_like, fresh, old)
-    if slot.declared.role is Role.SUMMARY or shape != weight.shape:
-        pick = jnp.asarray(_of_layers(pick, layout))
-        if pick.ndim:  # its leading axes count the layers, or its first their matrices
-            stack = () if layout is None else layout.stack
-            is_flat = shape[: len(stack)] != stack
-            pick = (
-                jnp.repeat(pick, shape[0] // math.prod(stack))
-                if is_flat
-                else pick.reshape(stack)
-            )
-            pick = lined_up(pick, len(shape))
+    pick = pick_in(slot, pick, weight, layout)
     if not is_quantized(old):
         return cast_like(overlay(pick, fresh, old), old)
     values = overlay(pick, load(fresh, jnp.float32), load(old, jnp.float32))
@@ -67,14 +48,14 @@ def reset(
 ) -> State:
     """The state with the chosen leaves started afresh, as after renewing their weights.
 
-    Their moments and copies are those of `init`, and a whole leaf or layer gets a bias
-    correction of its own. Schedules, and what belongs to the whole model, go on. Single
-    rows or elements, and leaves inside an Optax transformation, keep their step number,
-    so Adam's next steps there are up to 6.5 times as long.
+    Their moments and copies are those of `init`, and each leaf, layer or row gets a
+    bias correction of its own. Schedules, and what belongs to the whole model, go on.
+    Optax's Adam and its like have one correction for all leaves, and so are refused.
 
     It works in `jit`, where `mask` may hold traced arrays. The first call for a leaf
     adds its entry to the state's `start`, and later calls keep the structure. So for
-    use in `scan` or `cond`, call it once on the fresh state, which changes no number.
+    use in `scan` or `cond`, call it once on the fresh state, with a mask of the same
+    shapes. That changes no number.
 
     Args:
         opt: An optimizer or an Optax transformation.
@@ -118,14 +99,16 @@ def reset(
         )
         arrays.append(returned(new, slot.value))
         renewed[slot.owner].add(slot.leaf)
-    spelt = Counter(map(dotted, weights))
+    for owner, node in states_in(state).items():
+        for path in renewed[owner] if shares_correction(node) else ():
+            raise ValueError(late_in_optax(node, f"{quoted(path)}, if it were reset,"))
+    keys = new_keys(weights)
 
     def start(owner: KeyPath, old: AbstractCountedState) -> dict[str, Any] | None:
         starts = dict(old.start or {})
         for path in renewed[owner]:
-            names, whole = path_names(path), _of_layers(picks[path], layouts.get(path))
-            key = dotted(path) if spelt[dotted(path)] == 1 else repr(names)
-            since = jnp.where(whole, old.count, start_of(old, names))
+            key = entry_of(old, path) or keys[path]
+            since = jnp.where(picks[path], old.count, starts.get(key, 0))
             starts[key] = since.astype(old.count.dtype)
         return starts or None
 

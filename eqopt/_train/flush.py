@@ -8,7 +8,7 @@ from jax import lax
 from .._numerics.trees import leaves, only, trainable
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.checks import check_state
-from .._protocol.optimizer import AbstractOptimizer, abstract_state
+from .._protocol.optimizer import AbstractOptimizer, abstract_state, with_room
 from .._protocol.walk import Child
 from .._protocol.windows import any_open, windows
 from .._typing import OptState, PyTree, checked
@@ -30,6 +30,7 @@ def _flushed(
     read = read_paths(opt, state, model)
     pooled = {path for _, params in found for path in leaves(params)}
     zeros = jax.tree.map(jnp.zeros_like, only(model, pooled & read))
+    state = with_room(opt, state, model, leaves(model).keys() - leaves(zeros).keys())
     value = found[0][0].value
     given = dict(value=value, grad=zeros, value_fn=lambda _: value) | extra
 

@@ -26,6 +26,7 @@ class ZeroNaNs(AbstractLeafTransform[ZeroNaNsState]):
     keeps_gradients: ClassVar[bool] = True
     flattenable: ClassVar[bool] = True
     bounds_gradients: ClassVar[bool] = False
+    reads_age: ClassVar[bool] = False
 
     def init_leaf(self, param: Array) -> ZeroNaNsState:
         return ZeroNaNsState(jnp.zeros((), bool))

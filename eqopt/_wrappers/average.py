@@ -40,9 +40,11 @@ class AverageState(AbstractCountedState):
 
 class _AbstractAverage(AbstractWrapper[AverageState]):
     start_step: eqx.AbstractVar[Any]
+    debias: eqx.AbstractVar[bool]
 
     flattenable: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
+    reads_age: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _share(self, t: Array) -> ArrayLike:
@@ -51,9 +53,11 @@ class _AbstractAverage(AbstractWrapper[AverageState]):
     def wrap(
         self, grads: Updates, state: AverageState, context: WrapperContext
     ) -> tuple[Outcome, AverageState]:
-        def advance(weight: Array, average: Array | None, t: Array) -> Array | None:
+        def advance(weight: Array, average: Any, t: Array, before: Array) -> Any:
             if average is None:
                 return None
+            if not self.debias:  # weights may have been loaded since `init`
+                average = jnp.where(t == 1, before, average)
             since = jnp.minimum(t, context.t.astype(t.dtype) - self.start_step)
             share = jnp.where(since > 0, self._share(jnp.maximum(since, 1)), 1)
             share = scalar(share, average)
@@ -61,7 +65,8 @@ class _AbstractAverage(AbstractWrapper[AverageState]):
             return dithered_sum(average, change, state.count)
 
         outcome = context.run(grads)
-        average = each(advance, outcome.weights, state.average, context.ages)
+        rest = state.average, context.ages, context.weights
+        average = each(advance, outcome.weights, *rest)
         return outcome, AverageState(outcome.inner_state, average)
 
 
@@ -135,6 +140,8 @@ class Average(_AbstractAverage):
     """
 
     start_step: Steps = 0
+
+    debias: ClassVar[bool] = True
 
     def _share(self, t: Array) -> ArrayLike:
         return 1 / t

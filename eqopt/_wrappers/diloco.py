@@ -85,6 +85,9 @@ class DiLoCo(AbstractWrapper[DiLoCoState]):
     def exchanges(self) -> bool:
         return self.axis_name is not None
 
+    def _model_axes(self) -> set[Hashable]:
+        return {self.axis_name}
+
     def init_state(
         self, inner_state: OptState, context: WrapperInitContext
     ) -> DiLoCoState:

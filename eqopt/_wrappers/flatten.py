@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._numerics.arrays import cast_like, is_narrow, widen
-from .._numerics.trees import leaves, quoted
+from .._numerics.trees import leaves, path_names, quoted
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.call import Call, Want
 from .._protocol.exact import AbstractRounding
 from .._protocol.gate import Gate
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
+from .._protocol.starts import with_counted
 from .._protocol.traits import within
 from .._protocol.walk import Child
 from .._typing import KeyPath, Params, PyTree, Updates
@@ -66,7 +67,10 @@ class Flatten(AbstractAround[State]):
                 f"inside: `{name}(Flatten(...))`."
             )
         vector, _ = ravel(params)
-        return self.inner._init(vector, vector, key)
+        # So that `migrate` can tell this vector from another of the same length.
+        joined = tuple((path_names(p), w.shape) for p, w in leaves(params).items())
+        state = self.inner._init(vector, vector, key)
+        return with_counted(state, lambda *_: {"joined": joined})
 
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call

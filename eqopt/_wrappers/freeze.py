@@ -26,8 +26,8 @@ class Freeze(AbstractAround[State]):
     is `inner`'s.
 
     A part of a leaf, such as `select.path("blocks")[:4]`, keeps its bits too. `inner`
-    sees zeros for its weights and gradients, and has state for the whole leaf. So
-    `reset` that part when you unfreeze it.
+    sees zeros for its weights and gradients, and has state for the whole leaf. When the
+    part is unfrozen it starts afresh, as a whole leaf does.
 
     Args:
         inner: An optimizer or an Optax transformation.

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from .._fields.checked import is_zero
 from .._numerics.arithmetic import bounded
+from .._numerics.trees import unzip
 from ..extend import (
     AbstractState,
     AbstractWrapper,
@@ -28,7 +29,10 @@ from ._steps import direction_to
 
 
 class HyperballState(AbstractState):
-    """The `radius` of each matrix, shaped to broadcast against its leaf."""
+    """The `radius` of each matrix, shaped to broadcast against its leaf.
+
+    It is -1 until the matrix's first step, since weights may be loaded after `init`.
+    """
 
     radius: Summary
     inner_state: OptState
@@ -39,6 +43,14 @@ def _norms(x: Array, layout: Layout) -> Array:
 
 
 @eqx.filter_jit  # so that it is traced once for each shape
+def _measured(step: Step, weight: Array, radius: Array, layout: Layout) -> Array:
+    """A matrix of zeros that takes no step may be frozen, and so waits."""
+    size = _norms(weight, layout)
+    waits = (size == 0) & (_norms(bounded(step.direction, power=2.5), layout) == 0)
+    return jnp.where((radius < 0) & ~waits, size, radius)
+
+
+@eqx.filter_jit
 def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step:
     def to_radius(x: Array) -> Array:
         return x * (radius / jnp.maximum(_norms(x, layout), 2.0**-60))
@@ -84,9 +96,9 @@ class Hyperball(AbstractWrapper[HyperballState]):
         self, inner_state: OptState, context: WrapperInitContext
     ) -> HyperballState:
         def radius(weight: Array, layout: Layout | None) -> Array | None:
-            return (
-                _norms(weight, layout) if layout and layout.kind == "matrix" else None
-            )
+            if layout is None or layout.kind != "matrix":
+                return None
+            return jnp.full_like(_norms(weight, layout), -1)
 
         return HyperballState(
             each(radius, context.weights, context.layouts), inner_state
@@ -99,9 +111,11 @@ class Hyperball(AbstractWrapper[HyperballState]):
             weight: Array, step: Step | None, radius: Any, layout: Layout
         ) -> Any:
             if step is None or radius is None:
-                return step
-            return _on_sphere(step, weight, radius, layout)
+                return step, radius
+            radius = _measured(step, weight, radius, layout)
+            return _on_sphere(step, weight, radius, layout), radius
 
         weights, outcome = context.weights, context.run(grads)
-        steps = each(revise, weights, outcome.steps, state.radius, context.layouts)
-        return outcome.with_steps(steps), state
+        new = each(revise, weights, outcome.steps, state.radius, context.layouts)
+        steps, radius = unzip(new, weights)
+        return outcome.with_steps(steps), HyperballState(radius, outcome.inner_state)

@@ -66,7 +66,7 @@ def test_low_rank_outlives_a_zero_gradient_on_a_renewal(zero_at):
 
 def idle(opt, w, state, steps):
     def step(carry, _):
-        return opt.step(jnp.zeros_like(w), *carry), None
+        return opt.step(jnp.zeros_like(w), *carry, conjugate=False), None
 
     return jax.lax.scan(step, (w, state), length=steps)[0]
 

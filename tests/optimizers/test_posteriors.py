@@ -29,7 +29,7 @@ def test_sgld_samples_a_gaussian_posterior():
 def test_sgld_takes_its_noise_from_the_key_and_none_at_a_rate_of_zero():
     def moved(rate, seed):
         opt, w = eqopt.SGLD(jnp.array(rate)), jnp.zeros(2000, jnp.complex64)
-        return opt.step(w, w, opt.init(w, key=jax.random.key(seed)))[0]
+        return opt.step(w, w, opt.init(w, key=jax.random.key(seed)), conjugate=False)[0]
 
     assert_close(moved(0.5, 0).imag.var(), 1, 0.05)
     assert (moved(0.5, 0) != moved(0.5, 1)).all() and not moved(0.0, 0).any()

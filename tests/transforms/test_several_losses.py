@@ -37,7 +37,8 @@ def test_upgrad_is_the_mean_of_the_projections(case, x64):
     jacobian = RECORD[f"inputs/{case}"]
     mean = np.mean([g + nnls(jacobian.T, -g)[0] @ jacobian for g in jacobian], 0)
     error = combined(eqopt.UPGrad(), jacobian) - mean
-    assert np.linalg.norm(error) < 2e-3 * np.linalg.norm(mean)
+    # A gradient below 1% of the rest, the root of `reg_eps`, is projected only roughly.
+    assert np.linalg.norm(error) < 1e-2 * np.linalg.norm(mean)
 
 
 def test_pcgrad_draws_its_orders_from_the_key():

@@ -65,6 +65,7 @@ class Dion2(AbstractMatrixRule[Dion2State]):
 
     bounds_gradients: ClassVar[bool] = False
     fallback_rate: ClassVar[float] = 0.15
+    reads_age: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         if not 0 < self.fraction <= 1:

@@ -113,6 +113,8 @@ class Muon(AbstractMuon[MuonState]):
     scale: ShapeScale = eqx.field(default="original", static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
 
+    reads_age: ClassVar[bool] = False
+
     def init_matrix(self, zeros: Array) -> MuonState:
         return MuonState(zeros)
 

@@ -1,7 +1,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Literal
+from typing import ClassVar, Literal
 
 import equinox as eqx
 from jaxtyping import Array
@@ -57,6 +57,8 @@ class NorMuon(AbstractMuon[NorMuonState]):
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
     _: KW_ONLY
     statistics: Literal["rows", "longer"] = eqx.field(default="rows", static=True)
+
+    reads_age: ClassVar[bool] = False
 
     def _mean_square(self, x: Array) -> Array:
         by_column = self.statistics == "longer" and x.shape[0] < x.shape[1]

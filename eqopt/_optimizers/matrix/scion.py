@@ -1,6 +1,6 @@
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -75,6 +75,8 @@ class Scion(AbstractMatrixRule[ScionState]):
     )
     constrained: bool = eqx.field(default=True, static=True)
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
+
+    reads_age: ClassVar[bool] = False
 
     @property
     def weight_decay(self) -> float:

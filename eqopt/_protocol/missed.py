@@ -1,0 +1,69 @@
+"""Refusing a gradient for a leaf that has missed steps inside Optax's Adam or its like.
+
+Such a state has one count, and no room for a `start`. A leaf whose gradient is always
+`None` does no harm there, but one that came back would take steps of the wrong size. So
+between steps the state is of a subclass, with the same fields, that lists those leaves.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Set
+from typing import Any, TypeAlias
+
+import jax
+
+from .._numerics.trees import quoted
+from .._optax.states import late_in_optax, shares_correction
+from .._typing import KeyPath, OptState, Params
+from .slots import slots, states_in
+
+Missed: TypeAlias = Mapping[KeyPath, Set[KeyPath]]
+"""By the path of a state, the leaves that have missed a step in it."""
+
+
+class _Marked:
+    __slots__ = ()
+    missed: frozenset[KeyPath]
+    plain: type
+
+
+@functools.cache
+def _marked_class(plain: type, missed: frozenset[KeyPath]) -> type:
+    def as_plain(state: Any) -> tuple[type, tuple[Any, ...]]:
+        return plain, tuple(state)
+
+    body = dict(missed=missed, plain=plain, __module__=plain.__module__)
+    return type(plain.__name__, (_Marked, plain), body | {"__reduce__": as_plain})
+
+
+def missed_in(state: Any) -> frozenset[KeyPath]:
+    return state.missed if isinstance(state, _Marked) else frozenset()
+
+
+def missed_after(
+    state: OptState, params: Params, missing: Set[KeyPath], is_step: bool
+) -> Missed:
+    """What has been missed after a call in which `missing` have no gradient."""
+    stages = {p: x for p, x in states_in(state).items() if shares_correction(x)}
+    found = defaultdict(set, {p: set(missed_in(x)) for p, x in stages.items()})
+    for _, _, owner, _, leaf in slots(state, params) if stages else ():
+        if owner not in stages or leaf is None:
+            continue
+        if leaf in missing and is_step:
+            found[owner].add(leaf)
+        if leaf not in missing and leaf in found[owner]:
+            what = f"{quoted(leaf)}, whose gradient was None before,"
+            raise ValueError(late_in_optax(stages[owner], what))
+    return {path: leaves for path, leaves in found.items() if leaves}
+
+
+def marked(state: OptState, missed: Missed) -> OptState:
+    """`state`, with these marks in place of any that it had."""
+
+    def mark(path: KeyPath, node: Any) -> Any:
+        plain = node.plain if isinstance(node, _Marked) else type(node)
+        if path in missed:
+            return _marked_class(plain, frozenset(missed[path]))(*node)
+        return node if plain is type(node) else plain(*node)
+
+    return jax.tree.map_with_path(mark, state, is_leaf=shares_correction)
