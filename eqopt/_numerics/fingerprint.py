@@ -2,7 +2,8 @@
 
 JAX caches a compiled program by the identity of the function, so it goes on using the
 old value of a variable that a loss closes over. The loops trace the loss afresh at each
-call, which is cheap beside compiling, and add this fingerprint to the cache's key.
+call, which is cheap beside compiling, and add this fingerprint to the cache's key. Even
+the trace is spared where `reach` shows that nothing has changed.
 """
 
 import hashlib
@@ -16,6 +17,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from .packed import Packed, pack
+from .reach import reach
+
+# The last traces, by all that they could depend on.
+_KNOWN: dict[Hashable, tuple[Hashable, int]] = {}
 
 
 def _of_value(x: Any) -> Hashable:
@@ -62,9 +67,18 @@ class Fingerprint:
         def packed(given: Packed) -> Packed:
             return pack(fn(*given.unpack()))
 
-        program, shapes = jax.make_jaxpr(packed, return_shape=True)(pack(args))
-        self._key = _of_program(program), shapes.frame
-        self._hash = hash(self._key)
+        arrays, frame = given = pack(args)
+        reached = reach((fn, Packed([None] * len(arrays), frame).unpack()))
+        known = reached, frame, *map(jax.typeof, arrays)
+        if reached is None or (found := _KNOWN.get(known)) is None:
+            program, shapes = jax.make_jaxpr(packed, return_shape=True)(given)
+            key = _of_program(program), shapes.frame
+            found = key, hash(key)
+            if reached is not None:
+                if len(_KNOWN) >= 64:
+                    _KNOWN.clear()
+                _KNOWN[known] = found
+        self._key, self._hash = found
 
     def __hash__(self) -> int:
         return self._hash
