@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from .._protocol.slots import states_in
-from .._protocol.state import AbstractEncoded
+from .._protocol.starts import with_starts
+from .._protocol.state import AbstractCountedState, AbstractEncoded
 from .._typing import KeyPath, PyTree
 from .arrays import place
 from .header import Header, is_under, name_of
+from .reading import Saved, as_saved, read
 
 Fields: TypeAlias = dict[str, dict[str, float]]
 """By the name of a state's class or of its base, some fields and their values."""
@@ -58,3 +60,27 @@ def with_fields(found: PyTree, like: PyTree, missing: dict[KeyPath, float]) -> P
         return jax.tree.map(lambda x: place(np.full(x.shape, value, x.dtype), x), fresh)
 
     return _over(fill, missing, like, found)
+
+
+def read_version_2(saved: Saved, like: PyTree) -> PyTree:
+    missing = missing_fields(saved.header, like, SINCE_VERSION_2)
+    like = as_saved(saved.header, like)
+    return with_fields(read(saved, without_fields(like, missing)), like, missing)
+
+
+def with_part_starts(found: PyTree, like: PyTree) -> PyTree:
+    """With the `start` of each layer or row of a partly frozen leaf, as `init` has it.
+
+    Before version 3 a state had none, which means that all parts started at 0.
+    """
+    fresh = states_in(like)
+
+    def start(path: KeyPath, state: AbstractCountedState) -> dict[str, Any] | None:
+        parts = {
+            key: place(np.zeros(x.shape, x.dtype), x)
+            for key, x in (fresh[path].start or {}).items()
+            if x.shape != state.count.shape
+        }
+        return parts | (state.start or {}) or None
+
+    return with_starts(found, start)

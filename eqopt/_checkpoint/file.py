@@ -14,11 +14,11 @@ from safetensors.numpy import save_file
 
 from .._typing import PyTree, checked
 from . import v1
-from .added import SINCE_VERSION_2, missing_fields, with_fields, without_fields
+from .added import read_version_2, with_part_starts
 from .arrays import encode
 from .disk import local_path, replacing
 from .header import describe
-from .reading import Saved, as_saved, part_of, read
+from .reading import Saved, part_of, read
 
 _Tree = TypeVar("_Tree")
 
@@ -64,13 +64,10 @@ class OpenFile(NamedTuple):
 
     def read(self, like: PyTree, prefix: str | None = None) -> PyTree:
         saved = self.saved if prefix is None else part_of(self.saved, prefix, like)
-        if self.version == v1.VERSION:
-            return v1.read(saved, like)
         if self.version == _VERSIONS[-1]:
             return read(saved, like)
-        missing = missing_fields(saved.header, like, SINCE_VERSION_2)
-        like = as_saved(saved.header, like)
-        return with_fields(read(saved, without_fields(like, missing)), like, missing)
+        earlier = v1.read if self.version == v1.VERSION else read_version_2
+        return with_part_starts(earlier(saved, like), like)
 
     def note(self) -> bytes | None:
         return self.saved.get(_NOTE).tobytes() if self.has_note else None

@@ -1,6 +1,6 @@
 """Fitting what was saved to the tree that is asked for, `like`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,13 @@ from .header import (
 
 
 class Misfit(ValueError):
-    """What was saved has other classes or arrays than `like`."""
+    """What was saved has other classes or arrays than `like`.
+
+    Attributes:
+        lines: Each difference, in words.
+    """
+
+    lines: Sequence[str] = ()
 
 
 class Saved(NamedTuple):
@@ -133,15 +139,17 @@ def listed(title: str, lines: list[str]) -> str:
     return "\n  ".join([title, *lines[:5], *more])
 
 
-def fitted(saved: Saved, like: PyTree) -> PyTree:
+def fitted(source: str, header: Header, like: PyTree) -> PyTree:
     """`as_saved`, which must then have the saved classes and arrays."""
-    like = as_saved(saved.header, like)
-    if found := differences(saved.header, like):
-        raise Misfit(
-            listed(f"{saved.source} does not fit `like`:", found)
+    like = as_saved(header, like)
+    if found := differences(header, like):
+        error = Misfit(
+            listed(f"{source} does not fit `like`:", found)
             + "\nBuild `like` as the saved tree was built. To change the model or the "
             "optimizer, load first and then call `eqopt.migrate`."
         )
+        error.lines = found
+        raise error
     return like
 
 
@@ -155,4 +163,4 @@ def read(saved: Saved, like: PyTree) -> PyTree:
             return decode(name, saved.get(name), x)
         return parse_number(numbers[name]) if is_number(x) and name in numbers else x
 
-    return jax.tree.map_with_path(leaf, fitted(saved, like))
+    return jax.tree.map_with_path(leaf, fitted(saved.source, saved.header, like))

@@ -22,26 +22,31 @@ from ..tree import tree_ravel
 Model = TypeVar("Model")
 
 
-def _evaluated(child: Child, model: PyTree) -> dict[KeyPath, Array]:
-    """The weights to evaluate, by path, but for those that are the model's own."""
+def _evaluated(child: Child, model: PyTree, averages: bool) -> dict[KeyPath, Array]:
+    """The weights to evaluate, by path, but for those that are the model's own.
+
+    Without `averages`, only detours are undone.
+    """
     optimizer, state, params = child[:3]
     model = model if child.model is None else child.model
     if optimizer is None:
         return {}
     if child.hidden:
         seen = overlaid(child.hidden, None, params)
-        found = _evaluated(child._replace(params=seen, hidden=None), model)
+        found = _evaluated(child._replace(params=seen, hidden=None), model, averages)
         tree = jax.tree.map_with_path(lambda path, _: found.get(path), params)
         return leaves(overlaid(child.hidden, params, tree))
     if child.is_flat:
         vector, unravel = tree_ravel(jax.tree.map(widen, params))
-        found = _evaluated(Child(optimizer, state, vector), vector)
+        found = _evaluated(Child(optimizer, state, vector), vector, averages)
         return leaves(unravel(cast_like(found[()], vector))) if found else {}
     own = None
-    if isinstance(optimizer, AbstractWrapper):
+    if isinstance(optimizer, AbstractWrapper) and (averages or optimizer.takes_detours):
         own = weights_to_evaluate(optimizer, state, params, model)
-    elif isinstance(optimizer, FromOptax) and (
-        found := optax_eval_weights(state, each(as_operand, params))
+    elif (
+        averages
+        and isinstance(optimizer, FromOptax)
+        and (found := optax_eval_weights(state, each(as_operand, params)))
     ):
         return found
     if own is not None and not optimizer.takes_detours:
@@ -52,7 +57,7 @@ def _evaluated(child: Child, model: PyTree) -> dict[KeyPath, Array]:
         lambda p, w: cast_like(found[p], w) if p in found else w, params
     )
     for inner in optimizer._children(state, params, model):
-        found |= {} if inner.is_helper else _evaluated(inner, model)
+        found |= {} if inner.is_helper else _evaluated(inner, model, averages)
     return found
 
 
@@ -69,14 +74,22 @@ def _beside(state: PyTree, params: PyTree) -> PyTree:
 
 @eqx.filter_jit
 @promoting
-def _copies(optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree) -> PyTree:
+def _copies(
+    optimizer: AbstractOptimizer[Any], state: PyTree, model: PyTree, averages: bool
+) -> PyTree:
     check_state(state, abstract_state(optimizer, model))
     params = trainable(model)
-    found = _evaluated(Child(optimizer, _beside(fetched(state), params), params), model)
+    top = Child(optimizer, _beside(fetched(state), params), params)
+    found = _evaluated(top, model, averages)
     return jax.tree.map_with_path(
         lambda p, w: jnp.copy(keeping_infinite(found[p], w)) if p in found else None,
         params,
     )
+
+
+def without_detours(opt: AbstractOptimizer[Any], state: PyTree, model: Model) -> Model:
+    """The model as it was before an ascent of `SAM`, and not averaged."""
+    return eqx.combine(_copies(opt, state, model, averages=False), model)
 
 
 @checked
@@ -101,5 +114,5 @@ def eval_params(
         >>> print(w, eqopt.eval_params(opt, state, w))
         -1.0 -0.5
     """
-    found = _copies(as_optimizer(opt), state, model)
+    found = _copies(as_optimizer(opt), state, model, averages=True)
     return eqx.combine(found, model) if jax.tree.leaves(found) else model

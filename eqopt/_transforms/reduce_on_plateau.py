@@ -50,13 +50,17 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
 
     $$f < f^* - \text{rtol} |f^*| - \text{atol}$$
 
+    One minibatch's loss is too noisy for that. So in `fit` the values are the scores of
+    `validate`, or without it the mean training loss of each epoch.
+
     Args:
         factor: What the scale is multiplied by on a plateau.
         patience: How many values without improvement make a plateau.
         rtol: The relative improvement that counts.
         atol: The absolute improvement that counts.
         cooldown: How many values after a plateau do not count towards the next.
-        accumulation_size: The number of steps whose mean loss is one value.
+        accumulation_size: The number of steps whose mean loss is one value. With
+            `None` no step gives one.
         min_scale: The scale's floor.
 
     Examples:
@@ -75,10 +79,11 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
     rtol: Fraction = 1e-4
     atol: NonNegative = 0.0
     cooldown: NonNegative = 0
-    accumulation_size: Size = 1
+    accumulation_size: Size | None = 1
     min_scale: NonNegative = 0.0
 
     flattenable: ClassVar[bool] = True
+    _judges_loss: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if is_zero(self.factor):
@@ -115,14 +120,14 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
     def transform(
         self, grads: Updates, state: ReduceOnPlateauState, context: Context
     ) -> tuple[Updates, ReduceOnPlateauState]:
-        seen = (state.count % self.accumulation_size).astype(state.avg_value.dtype)
-        mean = (seen * state.avg_value + context.objective.value) / (seen + 1)
-        is_due = seen + 1 == self.accumulation_size
-        state = each(
-            lambda new, old: jnp.where(is_due, cast_like(new, old), old),
-            self._judged(state, mean),
-            dataclasses.replace(state, avg_value=mean),
-        )
+        if (size := self.accumulation_size) is not None:
+            seen = (state.count % size).astype(state.avg_value.dtype)
+            mean = (seen * state.avg_value + context.objective.value) / (seen + 1)
+            state = each(
+                lambda new, old: jnp.where(seen + 1 == size, cast_like(new, old), old),
+                self._judged(state, mean),
+                dataclasses.replace(state, avg_value=mean),
+            )
         updates = each(lambda u: widen(u) * state.scale.astype(widen(u).dtype), grads)
         return updates, state
 

@@ -1,6 +1,7 @@
 """The cost of a training loop around a tiny model, against the usual Optax loops."""
 
 import statistics
+import tempfile
 import time
 
 import equinox as eqx
@@ -51,18 +52,22 @@ def loops(steps):
 
         return jax.lax.scan(body, (weights, tx.init(weights)), batches)
 
-    def fit(batches, log_every):
-        options = dict(log_every=log_every, progress=False)
-        return lambda: eqopt.fit(loss, model, opt, batches, **options)[0]
+    def fit(batches, **options):
+        return eqopt.fit(loss, model, opt, batches, progress=False, **options)[0]
+
+    def saving():
+        with tempfile.TemporaryDirectory() as folder:
+            return fit(batches, checkpoint=f"{folder}/run.safetensors")
 
     return {
         "Optax in filter_jit": lambda: by_hand(
             lambda m, s, b: theirs(b, m, s), tx.init
         ),
         "make_step": lambda: by_hand(ours, opt.init),
-        "fit, log_every=10": fit(batches, 10),
-        "fit, log_every=100": fit(batches, 100),
-        "the same, JAX batches": fit(on_device, 100),
+        "fit, log_every=10": lambda: fit(batches),
+        "the same, with a checkpoint": saving,
+        "fit, log_every=100": lambda: fit(batches, log_every=100),
+        "the same, JAX batches": lambda: fit(on_device, log_every=100),
         "Optax in lax.scan": lambda: scan(weights, stacked)[0][0],
         "run": lambda: eqopt.run(loss, model, opt, stacked)[0],
     }

@@ -16,7 +16,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from eqopt import Adam, load, save
+from eqopt import Adam, Freeze, load, save
+from eqopt._protocol.starts import with_starts
 from eqopt._protocol.state import AbstractCountedState
 from tests.helpers import lenient
 
@@ -260,6 +261,18 @@ def test_start_comes_from_the_file(path, saved, fresh):
 
     save(path, state(9, saved))
     assert eqx.tree_equal(load(path, state(0, fresh)), state(9, saved))
+
+
+def test_an_earlier_state_gains_the_starts_of_frozen_rows(path):
+    w = jnp.ones((3, 2))
+    opt = Freeze(Adam(0.1), np.array([[True], [False], [False]]))
+    fresh = opt.init(w)
+    save(path, with_starts(fresh, lambda *_: None))
+    with safe_open(path, "np") as file:
+        metadata = {k: file.metadata()[k] for k in ("classes", "arrays", "starts")}
+    save_file(load_file(path), path, metadata | {"eqopt_format": "2", "groups": "{}"})
+    assert len(load_file(path)) < len(jax.tree.leaves(fresh))
+    assert eqx.tree_equal(load(path, fresh), fresh)
 
 
 PLACED = """

@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -155,8 +157,8 @@ def join(port, rank):
     )
 
 
-def fit_together(spec, **options):
-    """11 steps on two processes, with the rows and `aux` split between them."""
+def fit_together(spec, steps=11, **options):
+    """On two processes, with the rows and `aux` split between them."""
     model = on_mesh((2, 1), spec)
     rows = NamedSharding(model["w"].sharding.mesh, P("x"))
     return eqopt.fit(
@@ -164,7 +166,7 @@ def fit_together(spec, **options):
         model,
         OPT,
         lambda step: jax.device_put(batch(step), rows),
-        steps=11,
+        steps=steps,
         has_aux=True,
         log_every=1,
         progress=False,
@@ -183,23 +185,45 @@ def stop_together(folder, port, rank):
     fit_together(P("x"), checkpoint=folder / "split", callback=callback)
 
 
-def resume_together(folder, port, rank):
+def manager(folder):
     import orbax.checkpoint as ocp
 
-    join(port, rank)
-    for name, spec, first in ("replicated", P(), 5), ("split", P("x"), 6):
-        *resumed, history = fit_together(spec, checkpoint=folder / name)
-        assert history["step"][0] == first
-        assert np.array_equal(history["aux"][-1], 2 * batch(10))
-        pairs = map(jax.tree.leaves, (resumed, fit_together(spec)[:2]))
-        for x, y in zip(*pairs, strict=True):
-            assert np.array_equal(x.addressable_data(0), y.addressable_data(0))
+    options = ocp.CheckpointManagerOptions(max_to_keep=2)
+    return ocp.CheckpointManager(folder / "orbax", options=options)
 
-    model = on_mesh((2, 1), P("x"))
-    model, state = train(model, OPT.init(model), 0, 4)
-    assert not state.inner_state.acc_grads["w"].is_fully_addressable
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "orbax", (model, state))
+
+def die_together(folder, port, rank):
+    """Both are killed at step 6, two steps after Orbax has saved."""
+
+    def die(model, state, logs):
+        if logs["step"] == 6:
+            assert not state.inner_state.acc_grads["w"].is_fully_addressable
+            while not (folder / "orbax" / "4").exists():
+                time.sleep(0.01)
+            multihost_utils.process_allgather(np.int32(0))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    join(port, rank)
+    fit_together(P("x"), checkpoint=manager(folder), checkpoint_every=4, callback=die)
+
+
+def resume_together(folder, port, rank):
+    def note(model, state, logs):
+        steps.append(logs["step"])
+
+    join(port, rank)
+    with manager(folder) as orbax:
+        for checkpoint, spec, first in (
+            (folder / "replicated", P(), 5),
+            (folder / "split", P("x"), 6),
+            (orbax, P("x"), 5),
+        ):
+            steps, saving = [], dict(checkpoint=checkpoint, checkpoint_every=4)
+            *resumed, history = fit_together(spec, callback=note, **saving)
+            *unbroken, whole = fit_together(spec)
+            assert steps[0] == first and eqx.tree_equal(history, whole)
+            for x, y in zip(*map(jax.tree.leaves, (resumed, unbroken)), strict=True):
+                assert np.array_equal(x.addressable_data(0), y.addressable_data(0))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 import contextlib
+import dataclasses
 import itertools
 import signal
 import tracemalloc
+from collections import UserDict
 from functools import partial
 
 import equinox as eqx
@@ -64,9 +66,9 @@ def test_resuming_after_a_crash_is_bit_for_bit(tmp_path, batches):
     *resumed, history = train(**saving)
     *unbroken, whole = train()
     assert eqx.tree_equal(resumed, unbroken)
-    assert history["loss"].tolist() == whole["loss"][3:].tolist()
+    assert eqx.tree_equal(history, whole)
     *again, history = train(**saving)
-    assert eqx.tree_equal(again, unbroken) and history["loss"].size == 0
+    assert eqx.tree_equal(again, unbroken) and eqx.tree_equal(history, whole)
 
 
 def test_batch_norm_with_aux_survives_a_bad_batch_and_a_resume(tmp_path):
@@ -85,8 +87,8 @@ def test_batch_norm_with_aux_survives_a_bad_batch_and_a_resume(tmp_path):
     (model, state), _, history = train(batches, checkpoint=tmp_path / "run")
     assert eqx.tree_equal((model, state), train([x, x])[0])
     assert_close(state.get(model.ema_state_index)[0], x.mean(0))
-    assert_close(history["aux"]["mean"][1], x.mean(0))
-    assert history["skipped"].tolist() == [1, 1]
+    assert_close(history["aux"]["mean"][2], x.mean(0))
+    assert history["skipped"].tolist() == [0, 1, 1]
 
 
 def test_the_callback_logs_and_stops():
@@ -365,6 +367,8 @@ def test_it_refuses_what_would_train_nothing_or_not_in_private():
         (dict(batches=batch, steps=1, epochs=2), ValueError, "no `epochs`"),
         (dict(batches=iter([]), epochs=2), TypeError, "only once"),
         (dict(validate_every=2), ValueError, "no `validate`"),
+        (dict(early_stop=2), ValueError, "no `validate`"),
+        (dict(resume=True), ValueError, "no `checkpoint`"),
         (dict(log_every=0), ValueError, "`log_every`"),
         (dict(steps=-1), ValueError, "`steps`"),
         (dict(has_aux=True), TypeError, "must return `value, aux`"),
@@ -375,8 +379,144 @@ def test_wrong_arguments(options, error, message):
         fit(square, f32(0), eqopt.SGD(0.1), **{"batches": [f32(1)]} | options)
 
 
-def test_it_warns_when_new_data_is_all_skipped_as_used(tmp_path):
-    w, opt, file = f32(0), eqopt.SGD(0.1), tmp_path / "run"
-    fit(square, w, opt, [f32(1)] * 4, checkpoint=file)
-    with pytest.warns(UserWarning, match="skipped all 2 batches"):
-        fit(square, w, opt, [f32(2)] * 2, checkpoint=file)
+def test_a_count_that_is_not_whole_gets_one_line():
+    with pytest.raises(TypeError, match="steps") as caught:
+        fit(noisy, mlp(), OPT, batch, steps=1e3)
+    assert "\n" not in str(caught.value).strip() and len(str(caught.value)) < 200
+
+
+def test_an_optax_transformations_key_stays_valid():
+    key, w, batches = jax.random.key(0), jnp.zeros(2), [jnp.ones((3, 2))]
+    fit(square, w, optax.noisy_sgd(0.1, key=key), [w])
+    fit(square, w, optax.contrib.dpsgd(1.0, 1.0, 0.1, key), batches, per_example=True)
+    assert key == jax.random.key(0)
+
+
+def test_each_call_sees_what_the_loss_closes_over_now(tmp_path, caplog):
+    def loss(w):
+        return (w - target) ** 2
+
+    def train(**options):
+        return fit(loss, f32(0), eqopt.SGD(0.5), steps=1, **options)[0]
+
+    for target in 1.0, 2.0, np.float32(3), f32(4):
+        assert train() == target
+    with jax.log_compiles():
+        train()
+    assert "Compiling" not in caplog.text
+
+
+def test_the_frugal_steps_are_those_of_make_step():
+    def layer(block, x, ids):
+        return jnp.tanh(block @ x)
+
+    model = {"table": jnp.ones((5, 2)), "blocks": jnp.full((3, 2, 2), 0.3)}
+    loss = eqopt.Layerwise(
+        eqopt.select.path("blocks"),
+        lambda model, ids: model["table"][ids].sum(0),
+        layer,
+        lambda model, x, ids: x.sum(),
+    )
+    opt, batches = eqopt.Adam(0.1), [np.array([0, 1]), np.array([2, 1])]
+    rows = {eqopt.select.path("table"): lambda ids: ids}
+    for options in dict(in_backward=True), dict(rows=rows):
+        step = eqopt.make_step(loss, opt, donate=False, **options)
+        expected = model, opt.init(model)
+        for ids in batches:
+            expected = step(*expected, ids)[:2]
+        assert_close(fit(loss, model, opt, batches, **options)[:2], expected)
+
+
+def test_a_batch_may_be_any_mapping_but_no_opaque_class():
+    class Plain:
+        x = np.ones(2)
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        x: np.ndarray
+
+    def train(*batches):
+        return fit(lambda w, b: w * b["x"].sum(), f32(0), eqopt.SGD(1.0), batches)[0]
+
+    assert train(*(UserDict(x=Tensor(np.full(2, x))) for x in (1.0, 2.0))) == -6
+    with pytest.raises(TypeError, match="A batch is a Plain.*NamedTuple"):
+        train(Plain())
+    with pytest.raises(TypeError, match="has a Frozen at `x`"):
+        train({"x": Frozen(np.ones(2))})
+
+
+def test_it_does_not_return_without_data_or_with_nan():
+    class Once:
+        batches = iter([f32(1)] * 2)
+
+        def __iter__(self):
+            return self.batches
+
+    train = partial(fit, square, f32(0), eqopt.SGD(0.25))
+    with pytest.raises(ValueError, match="gave no batch. "):
+        train([])
+    with pytest.raises(ValueError, match="no batch in epoch 2"):
+        train(Once(), epochs=2)
+    with pytest.raises(FloatingPointError, match="last step, 3, .* NaN") as caught:
+        train([f32(4), f32(4), f32(np.nan)])
+    assert caught.value.history["loss"][:2].tolist() == [16, 4]
+    assert train([], steps=0)[2]["step"].size == 0
+
+
+@pytest.mark.parametrize(
+    ("answer", "steps"),
+    [(f32(0.5), 3), (1, 3), (jnp.ones(2, bool), 3), (True, 1), (np.array(True), 1)],
+)
+def test_only_true_ends_the_run(answer, steps):
+    options = dict(callback=lambda *_: answer, log_every=1)
+    history = fit(square, f32(0), eqopt.SGD(0.25), [f32(4)] * 3, **options)[2]
+    assert len(history["step"]) == steps
+
+
+def test_validation_may_return_other_keys_on_some_calls():
+    def validate(w):
+        return {"w": w} | ({"text": "late", "pair": (w, w)} if w > 2 else {})
+
+    train = partial(fit, square, f32(0), eqopt.SGD(0.25), [f32(4)], epochs=2)
+    w, _, history = train(validate=validate)
+    found = history["validation"]
+    assert w == 3 and found["w"].tolist() == [2, 3]
+    np.testing.assert_equal(found["pair"], ([np.nan, 3],) * 2)
+    assert found["text"].tolist() == [None, "late"]
+    assert train(validate=lambda w: {"w": w} if w > 2 else w)[0] == 3
+
+
+@pytest.mark.parametrize("kind", [list, lambda x: (y for y in x)])
+def test_the_last_reports_see_the_last_window(kind):
+    seen, opt = [], eqopt.MultiSteps(eqopt.SGD(1.0), 4)
+    w, _, history = fit(
+        jnp.multiply,
+        f32(0),
+        opt,
+        kind([f32(x) for x in (1, 1, 1, 1, 10, 10)]),
+        validate=lambda w: w,
+        validate_every=3,
+        callback=lambda w, *_: seen.append(float(w)),
+    )
+    assert w == -11 and history["validation"].tolist() == seen == [0, -11]
+
+
+@pytest.mark.parametrize("inner", [eqopt.SGD(0.01), eqopt.EMA(eqopt.SGD(0.01), 0.9)])
+def test_an_unfinished_ascent_is_undone(inner):
+    opt = eqopt.SAM(inner)
+    (w, state, _), (before, old, _) = (
+        fit(jnp.square, f32(1), opt, steps=steps) for steps in (21, 20)
+    )
+    assert w == before and state.steps_since_sync == 0
+    assert eqopt.eval_params(opt, state, w) == eqopt.eval_params(opt, old, before)
+
+
+def test_it_warns_once_when_it_trains_on_at_a_rate_of_zero():
+    def train(rates):
+        opt = eqopt.SGD(lambda n: jnp.array(rates)[n])
+        fit(jnp.square, f32(1), opt, steps=len(rates), log_every=2)
+
+    train([0.0, 0.0, 0.1, 0.0, 0.1, 0.0])
+    with pytest.warns(UserWarning, match="been 0 since .* step 3") as caught:
+        train([0.1] * 2 + [0.0] * 6)
+    assert len(caught) == 1

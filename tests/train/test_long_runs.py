@@ -62,7 +62,7 @@ def test_a_run_killed_20_times_ends_where_an_unbroken_one_does(tmp_path):
     assert any(step % WINDOW for step in saved)
     steps = saved[-1] + 2 * WINDOW
     resumed = long_run.fit(steps, checkpoint=tmp_path / "run")
-    assert resumed[2]["step"][0] == saved[-1] + 1
+    assert resumed[2]["step"].tolist() == list(range(1, steps + 1))
     assert eqx.tree_equal(resumed[:2], long_run.fit(steps)[:2])
     assert not list(tmp_path.glob(".run*"))
 
@@ -72,20 +72,22 @@ def test_a_signal_saves_the_step_and_epochs_resume_bit_for_bit(tmp_path):
     saved = [int(load_file(tmp_path / f"after-{i}")["step"]) for i in (5, 14, 17)]
     assert saved == [5, 14, 16]
     resumed = long_run.fit_epochs(checkpoint=tmp_path / "run")
-    assert resumed[2]["step"].tolist() == list(range(17, 29))
-    assert eqx.tree_equal(resumed[:2], long_run.fit_epochs()[:2])
+    assert eqx.tree_equal(resumed, long_run.fit_epochs())
 
 
-def test_two_processes_stop_and_resume_together(tmp_path, checkpointer):
-    """They also save with Orbax, from which this one process goes on."""
-    for job, code in ("stop_together", -signal.SIGTERM), ("resume_together", 0):
+def test_two_processes_stop_and_resume_together(tmp_path):
+    """Through files, and through Orbax, from which this one process goes on too."""
+    stops = ("stop_together", -signal.SIGTERM), ("die_together", -signal.SIGKILL)
+    for job, code in *stops, ("resume_together", 0):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         run_jobs(*((job, tmp_path, port, rank) for rank in range(2)), code=code)
-    model = jax.device_put(weights())
-    run = checkpointer.restore(tmp_path / "orbax", (model, OPT.init(model)))
-    assert_close(train(*run, 4, 9), unbroken(9), 1e-5)
+    with long_run.manager(tmp_path) as manager:
+        assert manager.all_steps() == [8, 11]
+        *run, history = long_run.fit_together(P("x"), 15, checkpoint=manager)
+    assert_close(run, list(unbroken(15)), 1e-5)
+    assert history["step"].tolist() == list(range(1, 16))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

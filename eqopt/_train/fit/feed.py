@@ -5,25 +5,24 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-import equinox as eqx
-import jax
-import numpy as np
+from ..._numerics.packed import Packed, pack
+from .batch import as_arguments
 
 Batches: TypeAlias = Iterable[Any] | Callable[[int], Any] | None
 
-
-def _as_array(x: Any) -> Any:
-    """A PyTorch tensor, say, as a NumPy array."""
-    is_foreign = not eqx.is_array(x) and hasattr(x, "__array__")
-    return np.asarray(x) if is_foreign else x
+_END = object()
 
 
 class Feed:
-    """The batches of all epochs.
+    """The batches of all epochs. A function, or no batches at all, is one long epoch.
 
     Attributes:
+        length: How many batches an epoch has, or 0 if that is not known.
         total: How many steps the run will take, if that is known.
-        has_ended: Whether the last batch of the last epoch has been given.
+        done: How many batches have been trained on.
+        epoch: Which epoch is being read, from 0.
+        index: How many of that epoch's batches have been trained on.
+        is_spent: Whether that epoch has been found to have no more.
     """
 
     def __init__(self, batches: Batches, epochs: int, steps: int | None):
@@ -45,48 +44,93 @@ class Feed:
                 f"`epochs` is {epochs}, but `batches` is an iterator, which can be read"
                 " only once. Pass a list, or a loader that starts again."
             )
-        self._batches, self._epochs, self._steps = batches, epochs, steps
-        self._length = operator.length_hint(batches) * epochs or None
-        known = [n for n in (steps, self._length) if n is not None]
+        self.batches, self.epochs, self.steps = batches, epochs, steps
+        self.length: int = operator.length_hint(batches)
+        known = [n for n in (steps, self.length * epochs or None) if n is not None]
         self.total: int | None = min(known, default=None)
-        self.has_ended: bool = False
-        self._count = 0
+        self.done: int = 0
+        self.begin_epoch(0)
 
-    def epochs(self, start: int) -> Iterator[Iterator[tuple[Any, ...]]]:
-        """The steps from `start` of each epoch. Read one to its end before the next."""
-        batches, steps = self._batches, self._steps
-        if not isinstance(batches, Iterable):
-            numbers = range(start, steps or 0)
-            yield (() if batches is None else _arguments(batches(i)) for i in numbers)
-            return
-        for _ in range(self._epochs):
-            if self._count != steps:
-                yield self._epoch(batches, start)
-        self.has_ended = self._count != steps or self._count == self._length
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.index, self.is_spent = epoch, 0, False
+        self._iterator: Iterator[Any] | None = None
+        self._ahead: Packed | None = None
 
-    def _epoch(self, batches: Iterable[Any], start: int) -> Iterator[tuple[Any, ...]]:
-        # Used batches are read again, so that a loader that shuffles is as it was.
-        left = None if self._steps is None else self._steps - self._count
-        for batch in itertools.islice(batches, left):
-            self._count += 1
-            if self._count > start:
-                yield _arguments(batch)
+    @property
+    def iterator(self) -> Iterator[Any]:
+        """This epoch's. It is made late, since a loader may shuffle as it is made."""
+        if self._iterator is None:
+            batches = self.batches
+            if isinstance(batches, Iterable):
+                self._iterator = iter(batches)
+            elif batches is None:
+                self._iterator = itertools.repeat(None)
+            else:
+                self._iterator = (batches(i) for i in itertools.count(self.done))
+        return self._iterator
 
-    def shortfall(self, start: int) -> str | None:
-        """What to say if the data ended before the step `start`, or before `steps`."""
-        if self.has_ended and self._count < start:
+    def read(self) -> Packed | None:
+        """This epoch's next batch, if it has one."""
+        if self._ahead is not None:
+            batch, self._ahead = self._ahead, None
+            return batch
+        if self.batches is None:
+            return pack(())
+        raw = _END if self.is_spent else next(self.iterator, _END)
+        self.is_spent = raw is _END
+        return None if self.is_spent else as_arguments(raw)
+
+    def peek(self) -> Packed | None:
+        self._ahead = self.read()
+        return self._ahead
+
+    def rest_of_epoch(self) -> Iterator[Packed]:
+        """The batches to train on. Call `advance` after each."""
+        while not self.is_at_limit and (batch := self.read()) is not None:
+            yield batch
+        if self.is_spent and self.index == 0:
+            raise ValueError(self._why_empty())
+
+    def advance(self) -> None:
+        self.done += 1
+        self.index += 1
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self.steps is not None and self.done >= self.steps
+
+    @property
+    def has_more_epochs(self) -> bool:
+        return not self.is_at_limit and self.epoch + 1 < self.epochs
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the last batch of the last epoch is known to have been trained on."""
+        is_whole = self.is_spent or 0 < self.length == self.index
+        return is_whole and self.epoch + 1 >= self.epochs
+
+    @property
+    def may_have_ended(self) -> bool:
+        """Whether it has, or only a `peek` can tell."""
+        can_end = isinstance(self.batches, Iterable) and self.epoch + 1 >= self.epochs
+        return self.has_ended or (can_end and not self.length and not self.is_at_limit)
+
+    def _why_empty(self) -> str:
+        if self.epoch == 0:
             return (
-                f"`fit` took no step: it resumed at step {start}, and skipped all "
-                f"{self._count} batches as used. To go on with new data, `load` the "
-                "model and the state, and pass those without a `checkpoint`."
+                "`batches` gave no batch. An iterator may have been read already, or "
+                "`drop_last` may have dropped a dataset that is smaller than a batch."
             )
-        if not self.has_ended or self._steps in (None, self._count):
-            return None
         return (
-            f"`steps` is {self._steps}, but `batches` ended after {self._count}. To go "
-            "through them again, raise `epochs`."
+            f"`batches` gave no batch in epoch {self.epoch + 1}, after {self.done} "
+            "steps. Each `iter(batches)` must start again from the beginning."
         )
 
-
-def _arguments(batch: Any) -> tuple[Any, ...]:
-    return (jax.tree.map(_as_array, batch),)
+    def shortfall(self) -> str | None:
+        """What to say if the data ended before `steps`."""
+        if not self.has_ended or self.steps is None or self.is_at_limit:
+            return None
+        return (
+            f"`steps` is {self.steps}, but `batches` ended after {self.done}. To go "
+            "through them again, raise `epochs`."
+        )

@@ -26,3 +26,13 @@ def from_all(number: int) -> list[int]:
     if jax.process_count() == 1:
         return [number]
     return multihost_utils.process_allgather(np.int32(number)).ravel().tolist()
+
+
+def bytes_from_all(data: bytes) -> list[bytes]:
+    """Each process's `data`."""
+    if jax.process_count() == 1:
+        return [data]
+    sizes = from_all(len(data))
+    padded = np.frombuffer(data.ljust(max(sizes)), np.uint8)
+    rows = multihost_utils.process_allgather(padded)
+    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]

@@ -15,10 +15,12 @@ class HeldSignals:
 
     Attributes:
         caught: The signal's number, or 0.
+        is_urgent: Whether Ctrl-C was pressed again, so that nothing should be awaited.
     """
 
     def __init__(self, is_on: bool):
         self.caught: int = 0
+        self.is_urgent: bool = False
         self._time, self._pid = 0.0, os.getpid()
         self._handlers: dict[int, Any] = {}
         # Only the main thread may handle signals. `None` is a handler written in C.
@@ -56,6 +58,6 @@ class HeldSignals:
         # A launcher may pass on the Ctrl-C that we also got, so a second must be late.
         insists = not is_first and number == signal.SIGINT and now > self._time + 1
         if is_first or insists:
-            self.caught, self._time = number, now
+            self.caught, self.is_urgent, self._time = number, insists, now
         if insists or os.getpid() != self._pid:  # a forked loader has nothing to save
             self.release()

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ..._numerics.memory import copied
 from ..._numerics.packed import Packed, pack
 from ..._typing import PyTree
 from ..carry import Carry
@@ -71,6 +72,11 @@ def _convolves(*args: Any) -> Packed:
     return pack("conv_general_dilated" in str(_advance.trace(*args).jaxpr))
 
 
+def copy_of(tree: PyTree) -> PyTree:
+    """`tree` in buffers of its own, which a step may donate or does not destroy."""
+    return jax.tree.map(lambda x: copied(x) if eqx.is_array(x) else x, tree)
+
+
 def _form(x: Any) -> Any:
     return jax.typeof(x) if isinstance(x, jax.Array) else (x.shape, x.dtype)
 
@@ -84,12 +90,16 @@ class Stepper:
 
     Attributes:
         done: The number of the last step that was asked for.
+        trainer: With the loss as it was at the first step.
     """
 
-    def __init__(self, trainer: Trainer, carry: Carry, done: int, span: int):
+    def __init__(
+        self, trainer: Trainer, carry: Carry, history: History, done: int, span: int
+    ):
         """`span` is how many steps usually pass between calls of `wait`."""
         self.done: int = done
-        self.history: History = History()
+        self.history: History = history
+        self.trainer: Trainer = trainer
         self._trainer, self._carry = pack(trainer), pack(carry)
         # Processes would have to agree on the length of each call.
         loops = jax.process_count() == 1 and _nbytes(self._carry) <= _MAX_BYTES
@@ -98,19 +108,19 @@ class Stepper:
         self._capacity, self._limit, self._kind = 1, 1, None
         self._queue: list[Packed] = []
         self._unread: tuple[Packed, int] | None = None
-        self._last = pack(())
+        self._last: Packed | None = None
 
-    def add(self, args: tuple[Any, ...]) -> None:
+    def add(self, batch: Packed) -> None:
         """Take a step with these arguments of the loss, now or by the next `wait`."""
-        batch = pack(args)
         kind = batch.frame, [_form(x) for x in batch.arrays]
         if kind != self._kind:
             self._run_queue()
-            self._kind, self._capacity = kind, self._room(batch)
-        # A loader may refill its buffer before the step has read it.
-        batch.arrays[:] = [
-            x.copy() if isinstance(x, np.ndarray) else x for x in batch.arrays
-        ]
+            if self._kind is None:
+                carry, args = self._carry.unpack(), batch.unpack()
+                self.trainer = self.trainer.current(carry, lambda args, _: args, args)
+                self._trainer = pack(self.trainer)
+            # Stepped at once, so that a batch which the loss rejects is never queued.
+            self._kind, self._capacity, self._limit = kind, self._room(batch), 1
         self._last = batch
         if self._capacity == 1:
             index = np.uint32(self.done)
@@ -124,11 +134,19 @@ class Stepper:
         if len(self._queue) >= min(self._capacity, self._limit):
             self._run_queue()
 
-    def wait(self) -> Carry:
-        """The model and the state after all steps, valid until the next is taken."""
+    def catch_up(self) -> None:
+        """Take all steps that were asked for, and add their rows to the history."""
         self._run_queue()
         self._read()
+
+    def wait(self) -> Carry:
+        """The model and the state after all steps, valid until the next is taken."""
+        self.catch_up()
         return self._carry.unpack()
+
+    def replace(self, carry: Carry) -> None:
+        """Go on from `carry`, which was made from the result of `wait`."""
+        self._carry = pack(carry)
 
     def last_extra(self) -> dict[str, Any]:
         """The last step's `aux`, if it had one, as an extra argument."""
@@ -138,13 +156,15 @@ class Stepper:
 
     def last_gradient(self) -> PyTree:
         """The gradient on the last batch, at the present weights."""
+        if self._last is None:
+            return None
 
         @eqx.filter_jit
         def gradient(own: Trainer, carry: Carry, args: Any, index: Any) -> PyTree:
             return own.step(carry, own.inputs(args, index), {}).grad
 
         index = np.array(self.done - 1, np.uint32)
-        return gradient(self._trainer.unpack(), self.wait(), self._last.unpack(), index)
+        return gradient(self.trainer, self.wait(), self._last.unpack(), index)
 
     def _room(self, batch: Packed) -> int:
         on_device = sum(isinstance(x, jax.Array) for x in batch.arrays)
@@ -167,15 +187,18 @@ class Stepper:
             rows if isinstance(rows[0], jax.Array) else np.array(rows)
             for rows in zip(*padded, strict=True)
         ]
+        self.done -= n  # until they are known to have been taken
         self._carry, logs = _many(
             self._carry,
             self._trainer,
             Packed(columns, queue[0].frame),
-            np.uint32(self.done - n),
+            np.uint32(self.done),
             np.uint32(n),
             capacity,
         )
-        self._record([to_host(x)[:n] for x in logs.arrays], logs, self.done, n)
+        rows = [to_host(x)[:n] for x in logs.arrays]
+        self.done += n
+        self._record(rows, logs, self.done, n)
         self._limit = _MAX_SECONDS * n / (time.perf_counter() - began)
 
     def _read(self) -> None:

@@ -1,0 +1,222 @@
+"""Where a run is in its data, and getting a new process back to that place.
+
+A loader that has a state of its own is given that state back. Any other is read again
+up to the place, and a sketch tells whether it gave the same batches as before.
+"""
+
+import collections
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._checkpoint.header import is_number
+from ..._checkpoint.plain import dumps, loads
+from ..._numerics.packed import Packed
+from .batch import as_arguments
+from .feed import Feed
+from .loader_state import LoaderState
+from .sketch import Sketch, agreeing, sketch_of
+
+_CURE = (
+    "Seed the loader with a generator of its own, or use one that has a state, such as "
+    "torchdata's `StatefulDataLoader` or Grain's"
+)
+
+
+def _values(batch: Packed) -> list[Any]:
+    numbers = [x for x in batch.frame.leaves if x is not None and is_number(x)]
+    return batch.arrays + numbers
+
+
+def _is(batch: Packed, sketch: np.ndarray) -> bool:
+    return bool(agreeing(sketch, sketch_of(_values(batch))).all())
+
+
+class Place(NamedTuple):
+    """Where the last batch that was trained on lies.
+
+    Attributes:
+        index: How many batches of its epoch were used.
+        length: How many an epoch has, or 0 if that is not known.
+        is_whole: Whether that was all of them.
+        so_far: The sketch of those batches.
+        first: That of the first one alone.
+        last: That of the last.
+        state: The loader's own, if it has one that is plain data.
+        state_index: How many batches of the epoch were used when that was taken.
+    """
+
+    epoch: int
+    index: int
+    length: int
+    is_whole: bool
+    so_far: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
+    state: bytes | None
+    state_index: int
+
+
+class Bookmark:
+    """Follows a feed, so that it can always say where the last used batch was.
+
+    Attributes:
+        batch: That batch, if this process has seen it.
+    """
+
+    def __init__(self, feed: Feed):
+        self.batch: Packed | None = None
+        self._feed, self._sketch = feed, Sketch()
+        self._place = Place(0, 0, 0, False, *[sketch_of([])] * 3, None, 0)
+        self._index, self._due = 0, 0.0
+        self._loader: LoaderState | None = None
+
+    def note(self, batch: Packed) -> None:
+        """Call this after each `advance` of the feed."""
+        feed = self._feed
+        if feed.index == 1:
+            self._sketch, self._due = Sketch(), 0.0
+            first = sketch_of(_values(batch))
+            self._place = self._place._replace(
+                epoch=feed.epoch, is_whole=False, first=first, state=None
+            )
+        if feed.index == 1 or not self._index:
+            self._loader = LoaderState.of(feed)
+        self.batch, self._index = batch, feed.index
+        self._sketch.add(_values(batch))
+        # Now, since a loader that goes on to raise an error has then moved on.
+        if self._loader is not None and (now := time.perf_counter()) >= self._due:
+            try:
+                state = dumps(self._loader.get())
+            except (TypeError, NotImplementedError):  # so it will be read again
+                state = self._loader = None
+            self._place = self._place._replace(state=state, state_index=feed.index)
+            # A state that is slow to get is taken less often, to cost about 5%.
+            self._due = now + 20 * (time.perf_counter() - now - 0.005)
+
+    def place(self) -> Place:
+        feed, place = self._feed, self._place
+        if not self._index or self.batch is None:
+            return place
+        return place._replace(
+            index=self._index,
+            length=feed.length,
+            is_whole=feed.epoch > place.epoch or feed.is_spent,
+            so_far=self._sketch.totals(),
+            last=sketch_of(_values(self.batch)),
+        )
+
+    def return_to(self, place: Place, step: int) -> str | None:
+        """Move the feed to `place`. If the data is not what it was, say how."""
+        feed, batches = self._feed, self._feed.batches
+        self._place, self._sketch = place, Sketch(place.so_far)
+        if batches is None:
+            difference = "`batches` is left out" if place.so_far.size else None
+        elif not isinstance(batches, Iterable):
+            difference = self._ask_again(batches, place, step)
+        elif place.length == feed.length and self._restore(place):
+            difference = None
+        else:
+            difference = self._replay(place)
+        feed.done, feed.epoch, feed.index = step, place.epoch, place.index
+        return difference
+
+    def skip(self, step: int) -> int:
+        """Move past `step` batches of which nothing is known. Say how many it found."""
+        feed = self._feed
+        while isinstance(feed.batches, Iterable) and feed.done < step:
+            if (batch := feed.read()) is not None:
+                feed.advance()
+                self.note(batch)
+            elif feed.index and feed.epoch + 1 < feed.epochs:
+                feed.begin_epoch(feed.epoch + 1)
+            else:
+                break
+        found = feed.done if isinstance(feed.batches, Iterable) else step
+        feed.index += step - feed.done
+        feed.done = step
+        return found
+
+    def _restore(self, place: Place) -> bool:
+        feed = self._feed
+        if place.state is None or (loader := LoaderState.of(feed)) is None:
+            return False
+        try:
+            loader.set(loads(place.state))
+        except (ValueError, KeyError):  # it is another loader, which a replay may match
+            feed.begin_epoch(0)
+            return False
+        for _ in range(place.index - place.state_index):
+            feed.read()
+        return True
+
+    def _ask_again(
+        self, fn: Callable[[int], Any], place: Place, step: int
+    ) -> str | None:
+        """For a function of the step, which may also draw from a stream of its own."""
+        batch = as_arguments(fn(0))
+        self._place = place._replace(first=sketch_of(_values(batch)))
+        if not place.first.size:  # the run began in an earlier format
+            batch = as_arguments(fn(step - 1))
+        elif not _is(batch, place.first):
+            # If the function never repeats itself, its new draws are as good as any.
+            is_repeated = _is(as_arguments(fn(0)), self._place.first)
+            return "`batches(0)` is another batch" if is_repeated else None
+        elif step > 1 and not _is(batch := as_arguments(fn(step - 1)), place.last):
+            for i in range(2, step):  # so that a seeded stream gets to where it was
+                batch = as_arguments(fn(i))
+        if not _is(batch, place.last):
+            return f"`batches({step - 1})` is another batch"
+        self.batch = batch
+        return None
+
+    def _read(self, sketch: Sketch, limit: int | None = None) -> int:
+        """Add up to `limit` batches of this epoch to `sketch`, and count them."""
+        n = 0
+        while n != limit and (batch := self._feed.read()) is not None:
+            sketch.add(_values(batch))
+            self.batch, n = batch, n + 1
+        return n
+
+    def _replay(self, place: Place) -> str | None:
+        feed = self._feed
+        sketch = self._sketch = Sketch()
+        for epoch in range(place.epoch):  # so that a seeded loader shuffles as it did
+            collections.deque(feed.iterator, maxlen=0)
+            feed.begin_epoch(epoch + 1)
+        n = self._read(sketch, place.index)
+        if agreeing(place.so_far, sketch.totals()).all():
+            # In the first epoch, a run may go on into batches that were appended.
+            if place.epoch and 0 < place.length != feed.length > 0:
+                return f"an epoch has {feed.length} batches, and had {place.length}"
+            return None
+
+        was_whole = place.is_whole or place.index == place.length
+        if was_whole or (n == place.index and feed.peek() is None):
+            difference = self._compare_epochs(place, n + self._read(sketch), sketch)
+        else:
+            difference = (
+                f"the first {place.index} batches of epoch {place.epoch + 1} are not "
+                f"those that were used, so examples would be repeated or lost. {_CURE}"
+            )
+        self.batch = None
+        return difference
+
+    def _compare_epochs(self, place: Place, n: int, sketch: Sketch) -> str | None:
+        """Between two epochs, a loader may differ as it does from epoch to epoch."""
+        feed, found = self._feed, sketch.totals()
+        is_same = agreeing(place.so_far, found, in_order=False).all()
+        if n == place.index and is_same:
+            return None
+        is_count_steady = is_content_steady = True
+        if not isinstance(feed.batches, Iterator):
+            feed.begin_epoch(place.epoch)
+            is_count_steady = self._read(again := Sketch()) == n
+            is_content_steady = agreeing(found, again.totals(), in_order=False).all()
+        if n != place.index and is_count_steady:
+            return f"an epoch has {n} batches, and had {place.index}"
+        if is_content_steady and not is_same:
+            return "`batches` holds other examples"
+        return None
