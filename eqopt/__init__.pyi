@@ -21,6 +21,7 @@ from ._combinators.partition import Partition as Partition
 from ._combinators.reorder import Reorder as Reorder
 from ._combinators.route import Route as Route
 from ._combinators.stacked import Stacked as Stacked
+from ._combinators.with_layout import WithLayout as WithLayout
 from ._fields.checked import Decay as Decay
 from ._fields.checked import Fraction as Fraction
 from ._fields.checked import Hyper as Hyper
@@ -140,6 +141,7 @@ from ._train.fit.loop import fit as fit
 from ._train.flush import flush as flush
 from ._train.layerwise import Layerwise as Layerwise
 from ._train.make_step import make_step as make_step
+from ._train.reading import trace_layout as trace_layout
 from ._train.run import run as run
 from ._train.step_memory import step_memory as step_memory
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms

@@ -39,7 +39,8 @@ from ._fields.checked import (
     Positive,
     Size,
 )
-from ._model.layout import Layout, by_layer, lined_up
+from ._model.layout import Layout, by_layer
+from ._model.lining import lined_up
 from ._model.masks import Mask, mask_field
 from ._model.views import Views, views_field
 from ._numerics.arithmetic import abs2, debias, divide, ema, sqrt

@@ -21,13 +21,22 @@ import equinox as eqx
 import jax
 
 from ._fields.printing import source
-from ._model.layers import Reading
+from ._model.layers import TRACE_IT, Reading
 from ._model.masks import AbstractSelector
 from ._model.picks import Paths, Picks, under
 from ._numerics.trees import dotted, is_none, leaves
 from ._typing import checked
 
-__all__ = ["AbstractSelector", "leaf", "matrices", "path", "type", "where"]
+__all__ = [
+    "AbstractSelector",
+    "embeddings",
+    "heads",
+    "leaf",
+    "matrices",
+    "path",
+    "type",
+    "where",
+]
 
 
 @checked
@@ -170,17 +179,55 @@ class _Leaf(AbstractSelector):
         return f"select.leaf({source(self.predicate)})"
 
 
+class _AbstractKind(AbstractSelector):
+    @property
+    def _reads_layout(self) -> bool:
+        return True
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Matrices(AbstractSelector):
+class _Matrices(_AbstractKind):
     def _picks(self, reading: Reading) -> Picks:
-        return {p: True for p, place in reading.places.items() if place.is_matrix}
+        found = {p: True for p, x in reading.places.items() if x.kind != "vector"}
+        return found | dict.fromkeys(reading.wide_norms, True)
 
     def __repr__(self) -> str:
         return "select.matrices"
 
 
-matrices: AbstractSelector = _Matrices()
-"""The leaves with two or more axes, not counting those that stack layers.
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Embeddings(_AbstractKind):
+    def _picks(self, reading: Reading) -> Picks:
+        return {p: True for p, x in reading.places.items() if x.kind == "embedding"}
 
-A convolution's bias, whose extra axes only broadcast, is not a matrix.
+    def __repr__(self) -> str:
+        return "select.embeddings"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Heads(_AbstractKind):
+    def _picks(self, reading: Reading) -> Picks:
+        if reading.traced is None:
+            raise ValueError(
+                "select.heads needs a trace, since only the loss shows which matrix is "
+                f"a head. Put this around the whole optimizer: {TRACE_IT}."
+            )
+        return {p: True for p, x in reading.places.items() if x.is_head}
+
+    def __repr__(self) -> str:
+        return "select.heads"
+
+
+matrices: AbstractSelector = _Matrices()
+"""The weights of linear layers and convolutions, with embeddings and heads.
+
+A bias or a gain is no matrix, even where stacked layers or attention heads give it
+more axes. Of an array that nothing is known about, it picks one with two or more axes
+that are longer than 1.
 """
+
+embeddings: AbstractSelector = _Embeddings()
+"""The tables whose rows are looked up, also where one is tied to the head."""
+
+heads: AbstractSelector = _Heads()
+"""The matrices whose result reaches the loss through no other. Needs `WithLayout`."""

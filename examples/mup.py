@@ -31,8 +31,9 @@ class Network(eqx.Module):
         return self.layers[-1](x)
 
     def __call__(self, x: Float[Array, " features"]) -> Float[Array, ""]:
-        # The model's own part in muP: its output is divided by the growth in width.
-        return (self.head @ jnp.tanh(self.hidden(x)))[0] * BASE_WIDTH / self.head.size
+        # The model's own part in muP: the head's input is divided by the growth in width.
+        features = jnp.tanh(self.hidden(x)) * BASE_WIDTH / self.head.size
+        return (self.head @ features)[0]
 
 
 def batch(step: Int[Array, ""] | int, size: int = 64) -> Float[Array, "size features"]:

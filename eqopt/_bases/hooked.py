@@ -15,7 +15,7 @@ from .._model.layers import as_reading
 from .._model.layout import Layout
 from .._model.masks import chosen, mask_field, masks_of, picked
 from .._model.picks import Paths, Picks, overlay
-from .._model.views import Views, layouts
+from .._model.views import Views, check_known, layouts
 from .._numerics.arrays import cast_like
 from .._numerics.random import as_key, key_data
 from .._numerics.trees import leaves, without
@@ -75,7 +75,10 @@ class AbstractHooked(AbstractOptimizer[State]):
         return self._optional_field("views", ())
 
     def _layouts(self, params: Params, model: PyTree) -> dict[KeyPath, Layout]:
-        return layouts(self._views(), params, model)
+        found = layouts(self._views(), params, model)
+        if self._optional_field("views") is not None:
+            check_known(found, self)
+        return found
 
     def _matrices(self, params: Params, model: PyTree) -> dict[KeyPath, Layout]:
         found = self._layouts(params, model)

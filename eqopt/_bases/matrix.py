@@ -171,6 +171,11 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         decay = 0.0 if self.mask is None else self._optional_field("weight_decay", 0.0)
         return eqopt.AdamW(rate, weight_decay=decay, mask=self.mask)
 
+    def _matrices(self, params: Params, model: PyTree) -> dict[KeyPath, Layout]:
+        """A head goes where the embeddings go."""
+        found, takes_all = super()._matrices(params, model), "embedding" in self.kinds
+        return {path: x for path, x in found.items() if takes_all or not x.is_head}
+
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:
         rule, views = self._before_init(model), self._matrices(params, model)
         pairs, structure = jax.tree.flatten_with_path(params, is_leaf=is_none)
@@ -220,25 +225,20 @@ class AbstractMatrixRule(AbstractByLeaf[State]):
         state, weights = context._state, leaves(context._params)
         pairs, structure = jax.tree.flatten_with_path(context._grads, is_leaf=is_none)
         states = dict(zip(dict(pairs), scatter(state, structure), strict=True))
-        run, directions, groups = self._on_leaves(hook, context), {}, defaultdict(dict)
+        run, directions, works = self._on_leaves(hook, context), {}, {}
         for i, (path, grad) in enumerate(pairs):
             if grad is not None:
                 result, states[path] = run(i, path, grad, states[path], weights[path])
                 if isinstance(result, tuple):
                     t = increment(matrix_ages(state, path, views[path]))
-                    work = _Work(result, _split(states[path])[0], t)
-                    groups[_group(path, views[path], work)][path] = work
+                    works[path] = _Work(result, _split(states[path])[0], t)
                 else:
                     directions[path] = result
 
-        key = context.key
-        for group in groups.values():
-            results = _solve_group(
-                self, key, [views[p] for p in group], [*group.values()]
-            )
-            for path, (direction, summaries) in zip(group, results, strict=True):
-                directions[path] = direction
-                states[path] = eqx.combine(_split(states[path])[1], summaries)
+        solved = _solve_leaves(self, context.key, views, works)
+        for path, (direction, summaries) in solved.items():
+            directions[path] = direction
+            states[path] = _joined(_split(states[path])[1], summaries)
         return directions, gather([*states.values()], structure, state)
 
     def _children(self, state: State, params: Params, model: PyTree) -> Sequence[Child]:
@@ -264,10 +264,40 @@ def _split(state: State) -> tuple[State, State]:
     )
 
 
+def _joined(alike: State, summaries: State) -> State:
+    """The inverse of `_split`."""
+    return dataclasses.replace(alike, **fields_of(summaries, Role.SUMMARY))
+
+
+def _of_parts(parts: Sequence[State]) -> State:
+    """One leaf's summaries. If it is cut unequally, each is a list of the parts'."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = [fields_of(part, Role.SUMMARY) for part in parts]
+    lists = {name: [x[name] for x in fields] for name in fields[0]}
+    return dataclasses.replace(parts[0], **lists)
+
+
+def _parts_of(work: _Work, layout: Layout) -> list[_Work]:
+    """The inverse of `_of_parts`, with the inputs cut likewise."""
+    if not layout.shares:
+        return [work]
+    lists = fields_of(work.summaries, Role.SUMMARY).items()
+    return [
+        _Work(
+            inputs,
+            dataclasses.replace(work.summaries, **{name: x[i] for name, x in lists}),
+            work.t,
+        )
+        for i, inputs in enumerate(zip(*map(layout.cut, work.inputs), strict=True))
+    ]
+
+
 def _init_leaf(rule: AbstractMatrixRule[State], weight: Array, layout: Layout) -> State:
-    summaries, dtypes = _init_summaries(rule, weight, layout)
-    alike = jax.tree.map(lambda dtype: zeros_like(weight, dtype), dtypes)
-    return eqx.combine(alike, summaries)
+    found = (_init_summaries(rule, weight, part) for part in layout.parts())
+    summaries, dtypes = zip(*found, strict=True)
+    alike = jax.tree.map(lambda dtype: zeros_like(weight, dtype), dtypes[0])
+    return _joined(alike, _of_parts(summaries))
 
 
 @eqx.filter_jit
@@ -286,14 +316,41 @@ def _init_summaries(
     return jax.tree.map(repeat, summaries), jax.tree.map(lambda x: x.dtype, alike)
 
 
-def _group(path: KeyPath, layout: Layout, work: _Work) -> Any:
+def _group(name: Any, layout: Layout, work: _Work) -> Any:
     """Leaves for which this is equal may be stacked.
 
     That does not pay for a leaf that divides evenly among devices.
     """
     if (mesh := mesh_of(work)) is not None and is_even(layout.count, mesh):
-        return path
+        return name
     return layout.rows, layout.columns, layout.kernel, work.inputs[0].dtype
+
+
+def _solve_leaves(
+    rule: AbstractMatrixRule[State],
+    key: Any,
+    views: dict[KeyPath, Layout],
+    works: dict[KeyPath, _Work],
+) -> dict[KeyPath, tuple[Array, State]]:
+    """Each leaf's direction and summaries. Matrices of one shape are solved together."""
+    groups, solved = defaultdict(dict), defaultdict(dict)
+    for path, work in works.items():
+        parts = zip(views[path].parts(), _parts_of(work, views[path]), strict=True)
+        for i, (view, part) in enumerate(parts):
+            groups[_group((path, i), view, part)][path, i] = view, part
+    for group in groups.values():
+        layouts, parts = map(list, zip(*group.values(), strict=True))
+        results = _solve_group(rule, key, layouts, parts)
+        for (path, i), result in zip(group, results, strict=True):
+            solved[path][i] = result
+
+    def whole(path: KeyPath) -> tuple[Array, State]:
+        results = (solved[path][i] for i in sorted(solved[path]))
+        directions, summaries = zip(*results, strict=True)
+        direction = cast_like(views[path].joined(directions), works[path].inputs[0])
+        return direction, _of_parts(summaries)
+
+    return {path: whole(path) for path in works}
 
 
 def _solve_group(
@@ -308,7 +365,8 @@ def _solve_group(
         pairs = zip(views, works, strict=True)
         return [_solve(rule, key, [view], [work])[0] for view, work in pairs]
 
-    if len(works) == 1 or mesh_of(works) is not None:
+    is_small = works[0].inputs[0].size <= 2**14  # cheaper to stack than to compile
+    if len(works) == 1 or is_small or mesh_of(works) is not None:
         return together()
     return lax.platform_dependent(cpu=in_turn, default=together)
 

@@ -103,6 +103,10 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
     def _bare_direction(self, direction: Array, leaf: Leaf) -> Array | Step:
         """What becomes of a bare direction."""
 
+    @property
+    def reads_layers(self) -> bool:
+        return not self.flattenable
+
     def _init(self, params: Params, model: PyTree, key: Array | None) -> Counted:
         rule, layouts = self._before_init(model), self._layouts(params, model)
 

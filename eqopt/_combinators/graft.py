@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._fields.checked import is_zero
-from .._model.layout import Layout, by_layer, lined_up, natural_layouts
+from .._model.layout import Layout, by_layer, natural_layouts
+from .._model.lining import lined_up
 from .._numerics.arithmetic import divide
 from .._numerics.arrays import widen, working_dtype
 from .._numerics.norm import norm
@@ -66,6 +67,7 @@ class Graft(AbstractOptimizer[tuple[Any, Any]]):
     direction: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
     magnitude: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 
+    reads_layers: ClassVar[bool] = True
     _joins: ClassVar[str | None] = "merge"
 
     def _both(self) -> Parallel:

@@ -18,9 +18,8 @@ from .._bases.wrapper import WrapperState
 from .._fields.checked import AbstractChecked
 from .._inspect.sample_params import HasPosterior
 from .._model.layers import Reading, as_reading
-from .._model.layout import lined_up
+from .._model.lining import check_lines_up, lined_up
 from .._model.masks import AbstractSelector, as_mask, list_items, picked
-from .._model.picks import check_lines_up
 from .._numerics.arrays import working_dtype
 from .._numerics.piece import cut
 from .._numerics.trees import ancestor, leaves, quoted
@@ -57,7 +56,7 @@ class AbstractMultiplier(AbstractAround[Any]):
         """Whether it needs a count of its own, around `inner`'s state."""
         return False
 
-    def _adapted(self, params: Params, model: PyTree) -> AbstractOptimizer[Any]:
+    def _adapted(self, inner: Child, model: PyTree) -> AbstractOptimizer[Any]:
         return self.inner
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
@@ -105,7 +104,7 @@ class AbstractMultiplier(AbstractAround[Any]):
             rates=_product(call.rates, rates),
             decays=_product(call.decays, decays),
         )
-        adapted = self._adapted(params, call.model)
+        adapted = self._adapted(inner, call.model)
         results, new = adapted._apply(grads, inner.state, params, call)
         return results, new if count is None else WrapperState(
             new, count=increment(count)
@@ -161,7 +160,7 @@ class Factors(eqx.Module):
                 )
             roots = {path: ancestor(path, given) for path in reading.weights}
             return {
-                path: _lined_up(given[root], path, reading)
+                path: _lined_up(given[root], path, reading, by_layer=False)
                 for path, root in roots.items()
                 if root is not None
             }
@@ -173,22 +172,27 @@ class Factors(eqx.Module):
                 factor = value
                 if path in items:
                     layer, layers = items[path]
-                    shape = (layers, *reading.weights[path].shape)
+                    shape = (layers, *reading.layers_first(path))
                     check_lines_up("A factor of Multiply's", value, shape, path)
                     factor = value[layer % len(value)]
-                factor = _lined_up(factor, path, reading)
+                factor = _lined_up(factor, path, reading, by_layer=True)
                 factor = factor if pick is True else jnp.where(pick, factor, 1)
                 found[path] = times(factor, found.get(path))
         return found
 
 
-def _lined_up(factor: Any, path: KeyPath, reading: Reading) -> Any:
+def _lined_up(factor: Any, path: KeyPath, reading: Reading, by_layer: bool) -> Any:
+    """With `by_layer` its first axes count layers, wherever the weight has those."""
     weight = reading.weights[path]
-    check_lines_up("A factor of Multiply's", factor, weight.shape, path)
+    shape = reading.layers_first(path) if by_layer else weight.shape
+    check_lines_up("A factor of Multiply's", factor, shape, path)
     if isinstance(factor, int | float):
         return factor
     dtype = jnp.finfo(working_dtype(weight)).dtype
-    return lined_up(jnp.asarray(factor, dtype), weight.ndim)
+    factor = lined_up(jnp.asarray(factor, dtype), weight.ndim)
+    return reading.as_seen(
+        reading.along_layers(factor, path) if by_layer else factor, path
+    )
 
 
 def _is_pair(x: Any) -> bool:

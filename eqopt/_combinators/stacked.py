@@ -1,14 +1,13 @@
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 
-from .._model.layers import Reading, as_reading
+from .._model.layers import Reading
 from .._model.masks import AbstractSelector, as_mask, chosen
 from .._numerics.trees import quoted
-from .._protocol.walk import Child
-from .._typing import Params, PyTree, Updates
-from ..extend import AbstractWrapper, OptState, Outcome, WrapperContext
+from ._reader import AbstractReader
 
 State = TypeVar("State")
 
@@ -28,11 +27,12 @@ def _as_axes(axes: Any) -> tuple[tuple[AbstractSelector, int], ...]:
     return tuple((as_mask(mask), n) for mask, n in pairs)
 
 
-class Stacked(AbstractWrapper[State]):
+class Stacked(AbstractReader[State]):
     """Say which leading axes count layers, for every stage inside.
 
-    Equinox's layers show that by themselves, and so does a Module that holds any. This
-    is for other arrays, or to overrule that reading. The state is `inner`'s.
+    Equinox's layers show that by themselves, and so does a Module that holds any. For
+    other arrays `WithLayout` finds it out from the loss. This states it by hand, and
+    overrules both. The state is `inner`'s.
 
     Args:
         inner: An optimizer or an Optax transformation.
@@ -49,15 +49,7 @@ class Stacked(AbstractWrapper[State]):
 
     axes: Any = eqx.field(converter=_as_axes, static=True)
 
-    shares_state: ClassVar[bool] = True
-    _joins: ClassVar[str | None] = "route"
-
-    @property
-    def gives_step(self) -> bool:
-        return self.inner.gives_step
-
-    def _read(self, model: PyTree) -> Reading:
-        reading = as_reading(model)
+    def _read(self, reading: Reading) -> Reading:
         stated = {
             p: n for mask, n in reversed(self.axes) for p in chosen(mask, reading)
         }
@@ -67,12 +59,4 @@ class Stacked(AbstractWrapper[State]):
                     f"Stacked: {quoted(path)}, of shape {weight.shape}, does not have "
                     f"{n} axes. Narrow the selector."
                 )
-        return Reading(reading.model, {**reading.stated, **stated})
-
-    def wrap(
-        self, grads: Updates, state: State, context: WrapperContext
-    ) -> tuple[Outcome, State]:
-        return context.run(grads), state
-
-    def _child(self, inner_state: OptState, params: Params, model: PyTree) -> Child:
-        return Child(self.inner, inner_state, params, model=self._read(model))
+        return dataclasses.replace(reading, stated={**reading.stated, **stated})

@@ -10,16 +10,14 @@ import jax
 import numpy as np
 
 from .._model.layers import Reading
-from .._numerics.arrays import is_narrow
 from .._numerics.trees import dotted, leaves, trainable
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.descent import raw_leaves
-from .._protocol.exact import AbstractRounding
 from .._protocol.optimizer import AbstractOptimizer, Report
 from .._protocol.slots import slots
 from .._protocol.walk import Child, Visit, is_frozen, stages_by_leaf
 from .._typing import KeyPath, PyTree, checked
-from .description import NOT_TRAINABLE, PLAIN_ROUNDING, RAW_GRADIENT, Description, Row
+from .description import NOT_TRAINABLE, RAW_GRADIENT, Description, Row
 
 
 def _nbytes(tree: PyTree) -> int:
@@ -66,16 +64,17 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
     raw, rows = set(raw_leaves(met)), []
     for path, weight in leaves(top.params).items():
         passed, warnings = met[path], [RAW_GRADIENT] if path in raw else []
-        is_careful = any(isinstance(v.optimizer, AbstractRounding) for v in passed)
-        if is_narrow(weight) and not is_careful and not is_frozen(passed):
-            warnings.append(PLAIN_ROUNDING)
         if path in reading.untrainable and not is_frozen(passed):
             warnings.append(NOT_TRAINABLE)
+        inner = passed[-1].model
+        place = inner.places[path]
         rows.append(
             Row(
                 tuple(dotted((key,)) for key in path),
-                weight.shape,
-                passed[-1].model.places[path].stacked,
+                inner.layers_first(path),
+                len(place.stack),
+                "head" if place.is_head else place.kind,
+                inner.origin(path),
                 weight.dtype.name,
                 tuple(_stages(passed, reports)),
                 tuple(filter(None, (reports[id(v)].remarks.get(path) for v in passed))),
@@ -92,8 +91,9 @@ def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Descript
     """A table of the leaves, by the stages that they meet, with their state's bytes.
 
     Nothing is allocated, and `model` may be abstract, from `eqx.filter_eval_shape`. The
-    table flags leaves that would get their raw gradient added, and 16-bit weights that
-    would lose small steps. Print the result, or leave it as a notebook cell's value.
+    table flags leaves that would get their raw gradient added, and ends with what each
+    leaf was read as, and from what. Print the result, or leave it as a notebook cell's
+    value.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -13,15 +13,12 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 RAW_GRADIENT = "raw gradient"
-PLAIN_ROUNDING = "plain rounding"
 NOT_TRAINABLE = "not trainable"
 _ADVICE = {
     NOT_TRAINABLE: "these get no gradient, but have state, and an Optax stage may "
     "decay them. Use Freeze(opt, select.type(paramax.NonTrainable)).",
     RAW_GRADIENT: "no stage always descends on these leaves, so they may move uphill. "
     "Use Freeze or Route in place of Masked, or end the Chain with a learning rate.",
-    PLAIN_ROUNDING: "small steps vanish when added to 16-bit weights. Wrap the "
-    "optimizer in StochasticRounding, Kahan or MasterWeights.",
 }
 
 
@@ -29,6 +26,8 @@ class Row(NamedTuple):
     path: tuple[str, ...]
     shape: tuple[int, ...]
     stacked: int
+    kind: str
+    origin: str
     dtype: str
     stages: tuple[str, ...]
     remarks: tuple[str, ...]
@@ -45,6 +44,7 @@ class Line(NamedTuple):
 
 
 _WIDTH = 80
+_PLURALS = {"matrix": "matrices", "vector": "vectors", "embedding": "embeddings"}
 _HEAD = Line("leaf", "shape", "state", "")
 
 
@@ -68,19 +68,44 @@ def _span(keys: tuple[str, ...]) -> str:
     return "{" + ",".join(map(str, numbers)) + "}"
 
 
-def _lines(rows: list[Row], shows_dtype: bool) -> Iterator[Line]:
-    """One for each run of leaves that differ only in their paths' indices."""
+def _runs(rows: Iterable[Row]) -> Iterator[tuple[str, Row, int]]:
+    """Leaves that differ only in their paths' indices: their name, a row, how many."""
     runs = defaultdict(list)
     for row in rows:
         pattern = tuple("#" if key.isdecimal() else key for key in row.path)
         runs[row._replace(path=pattern)].append(row.path)
     for row, paths in runs.items():
-        name = ".".join(map(_span, zip(*paths, strict=True))) or "(root)"
-        name += f" (x{len(paths)})" if len(paths) > 1 else ""
+        yield (
+            ".".join(map(_span, zip(*paths, strict=True))) or "(root)",
+            row,
+            len(paths),
+        )
+
+
+def _readings(rows: Iterable[Row]) -> Iterator[str]:
+    """What each leaf was read as. Of Equinox's layers, whose class says it, a count."""
+    groups = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        groups[row.origin][row.kind].append(row)
+    for origin, kinds in groups.items():
+        if origin == "from its layer":
+            counts = (
+                f"{len(x)} {_PLURALS[k] if x[1:] else k}" for k, x in kinds.items()
+            )
+            yield f"Read from their layers: {', '.join(counts)}."
+            continue
+        for kind, own in kinds.items():
+            names = ", ".join(name for name, _, _ in _runs(own))
+            yield f"Read as {kind}, {origin}: {names}."
+
+
+def _lines(rows: list[Row], shows_dtype: bool) -> Iterator[Line]:
+    for name, row, count in _runs(rows):
+        name += f" (x{count})" if count > 1 else ""
         parts = *row.shape[: row.stacked], row.shape[row.stacked :]
         shape = " x ".join(map(str, parts)) + f" {row.dtype}" * shows_dtype
         notes = ", ".join([*row.remarks, *(f"! {w}" for w in row.warnings)])
-        yield Line(name, shape, _size(row.state_bytes * len(paths)), notes)
+        yield Line(name, shape, _size(row.state_bytes * count), notes)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -126,6 +151,7 @@ class Description:
         shared = self.state_bytes - sum(row.state_bytes for row in self._rows)
         met = {warning for row in self._rows for warning in row.warnings}
         return [
+            *_readings(self._rows),
             f"Total: {self.parameters:,} parameters ({frozen:,} frozen) in "
             f"{_size(self.weight_bytes)} of {dtypes}.",
             f"State: {self.state_bytes:,} bytes ({_size(self.state_bytes)}), "

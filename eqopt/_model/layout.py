@@ -1,23 +1,20 @@
 """The one way to see a leaf as a batch of `(out, in)` matrices."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from .._numerics.trees import leaves
 from .._typing import KeyPath, PyTree
-from .layers import as_reading
-
-Axes: TypeAlias = tuple[int, ...]
+from .layers import Reading, as_reading
+from .places import Axes, Kind, Place, Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +25,33 @@ class Layout:
         shape: The leaf's.
         out_axes: The axes that count outputs, and become the rows.
         in_axes: Those that count inputs, and become the columns.
-        kind: `"matrix"`, `"embedding"`, or `"vector"`, which a scalar is too.
-        split: Into how many matrices the rows are cut.
+        kind: `"matrix"`, `"embedding"`, `"vector"`, which a scalar is too, or
+            `"unknown"`, which a stage that has `views` never meets.
+        split: Into how many equal matrices the rows are cut.
         kernel: The number of positions in a convolution's kernel.
         stacked: How many leading axes count stacked layers.
-        in_layer: Whether the leaf belongs to one of Equinox's layers.
+        source: What the reading comes from: `"layer"`, `"name"`, `"trace"`, `"View"`,
+            or the mere `"shape"`.
+        is_head: Whether the trace has shown that it is an output head.
+        shares: If the rows are cut into unequal matrices, their proportions. Only
+            `totals`, `means` and `parts` take those apart.
     """
 
     shape: tuple[int, ...]
     out_axes: Axes
     in_axes: Axes
-    kind: Literal["matrix", "embedding", "vector"] = "matrix"
+    kind: Kind = "matrix"
     split: int = 1
     kernel: int = 1
     stacked: int = 0
-    in_layer: bool = False
+    source: Source = "shape"
+    is_head: bool = False
+    shares: tuple[int, ...] = ()
+
+    @property
+    def in_layer(self) -> bool:
+        """Whether the leaf is read as the layer of Equinox's that it belongs to."""
+        return self.source == "layer"
 
     def _sizes(self, axes: Axes) -> list[int]:
         return [self.shape[axis] for axis in axes]
@@ -80,6 +89,33 @@ class Layout:
             self, shape=self.shape[n:], out_axes=out_axes, in_axes=in_axes, stacked=0
         )
 
+    def parts(self) -> list["Layout"]:
+        """The layouts of the arrays that `cut` gives, each of equal matrices."""
+        if not self.shares:
+            return [self]
+        axis = self.out_axes[0]
+        unit = self.shape[axis] // sum(self.shares)
+        shapes = (
+            (*self.shape[:axis], n * unit, *self.shape[axis + 1 :]) for n in self.shares
+        )
+        return [dataclasses.replace(self, shape=x, shares=()) for x in shapes]
+
+    def cut(self, x: Array) -> list[Array]:
+        """An array of the leaf's shape, as one for each of `parts`."""
+        return self._cut(x, self.shares) if self.shares else [x]
+
+    def joined(self, parts: Sequence[Array]) -> Array:
+        """The inverse of `cut`."""
+        return jnp.concatenate(parts, self.out_axes[0]) if self.shares else parts[0]
+
+    def _cut(self, x: Array, shares: tuple[int, ...]) -> list[Array]:
+        axis, sharding = self.out_axes[0], jax.typeof(x).sharding
+        if sharding.mesh.explicit_axes:  # the cuts need not fall between devices
+            spec = (None if i == axis else s for i, s in enumerate(sharding.spec))
+            x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
+        unit = x.shape[axis] // sum(shares)
+        return jnp.split(x, unit * np.cumsum(shares[:-1]), axis)
+
     def to_matrices(self, x: Array) -> Array:
         """An array of the leaf's shape as `(count, rows, columns)`."""
         return x.transpose(self._order).reshape(self.count, self.rows, self.columns)
@@ -94,23 +130,33 @@ class Layout:
 
     def totals(self, x: Array) -> Array:
         """The sum of each matrix, shaped to broadcast against `x`."""
-        if self.split == 1:
-            return x.sum(self.out_axes + self.in_axes, keepdims=True)
+        return self._of_matrices(jnp.sum, x)
+
+    def means(self, x: Array) -> Array:
+        """The mean of each matrix, likewise."""
+        return self._of_matrices(jnp.mean, x)
+
+    def _of_matrices(self, reduce: Callable[..., Array], x: Array) -> Array:
+        if self.split == 1 and not self.shares:
+            return reduce(x, self.out_axes + self.in_axes, keepdims=True)
         axis = self.out_axes[0]
-        sums = x.sum(self.out_axes[1:] + self.in_axes, keepdims=True)
-        sharding = jax.typeof(sums).sharding
-        if sharding.mesh.explicit_axes:  # the cuts need not fall between devices
-            sums = jax.sharding.reshard(sums, sharding.update(spec=PartitionSpec()))
-        parts = jnp.split(sums, self.split, axis)
-        whole = [jnp.broadcast_to(p.sum(axis, keepdims=True), p.shape) for p in parts]
-        return jnp.concatenate(whole, axis)
+        rows = reduce(x, self.out_axes[1:] + self.in_axes, keepdims=True)
+        parts = self._cut(rows, self.shares or (1,) * self.split)
+        whole = (
+            jnp.broadcast_to(reduce(p, axis, keepdims=True), p.shape) for p in parts
+        )
+        return jnp.concatenate([*whole], axis)
 
     def __str__(self) -> str:
-        size = self.rows if self.kind == "vector" else f"{self.rows}x{self.columns}"
-        if self.count == 1:
-            return f"{self.kind} of {size}"
-        plural = "matrices" if self.kind == "matrix" else f"{self.kind}s"
-        return f"{self.count} {plural} of {size}"
+        if self.kind == "unknown":
+            return self.kind
+        rows = "+".join(str(part.rows) for part in self.parts())
+        rows = f"({rows})" if self.shares else rows
+        size = rows if self.kind == "vector" else f"{rows}x{self.columns}"
+        kind, count = "head" if self.is_head else self.kind, self.count
+        if count == 1:
+            return f"{kind} of {size}"
+        return f"{count} {'matrices' if kind == 'matrix' else f'{kind}s'} of {size}"
 
 
 def by_layer(fn: Callable[..., Any], layout: Layout | None) -> Callable[..., Any]:
@@ -120,28 +166,23 @@ def by_layer(fn: Callable[..., Any], layout: Layout | None) -> Callable[..., Any
     return fn
 
 
-def lined_up(x: ArrayLike, ndim: int) -> Any:
-    """`x` with axes added at its end, to line up with a leaf's leading axes."""
-    if not isinstance(x, jax.Array | np.ndarray) or x.ndim == 0:
-        return x
-    return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+def layout_of(path: KeyPath, shape: tuple[int, ...], reading: Reading) -> Layout:
+    """That of one leaf, which the stages see in this shape."""
+    every = tuple(range(len(shape)))
+    place = reading.seen_places.get(path) or Place("vector", "shape", (), every)
+    return Layout(
+        shape,
+        place.out_axes,
+        place.in_axes,
+        place.kind,
+        kernel=math.prod(shape[axis] for axis in place.window),
+        stacked=place.stacked,
+        source=place.source,
+        is_head=place.is_head,
+    )
 
 
 def natural_layouts(params: PyTree, model: PyTree) -> dict[KeyPath, Layout]:
-    """Each leaf that is not empty, as its layer, if it has one, lays it out."""
-    places = as_reading(model).places
-
-    def read(path: KeyPath, shape: tuple[int, ...]) -> Layout:
-        layer, stacked, is_matrix = places.get(path, (None, 0, False))
-        own = tuple(range(stacked, len(shape)))
-        layout = functools.partial(
-            Layout, shape, stacked=stacked, in_layer=layer is not None
-        )
-        if not is_matrix or isinstance(layer, eqx.nn.LayerNorm | eqx.nn.RMSNorm):
-            return layout(own, (), "vector")
-        if isinstance(layer, eqx.nn.Conv | eqx.nn.ConvTranspose):
-            return layout(own[:1], own[1:], kernel=math.prod(shape[stacked + 2 :]))
-        kind = "embedding" if isinstance(layer, eqx.nn.Embedding) else "matrix"
-        return layout(own[-2:-1], own[-1:], kind)
-
-    return {path: read(path, w.shape) for path, w in leaves(params).items() if w.size}
+    """Each leaf that is not empty, as the model's reading lays it out."""
+    reading, weights = as_reading(model), leaves(params).items()
+    return {path: layout_of(path, w.shape, reading) for path, w in weights if w.size}

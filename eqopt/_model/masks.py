@@ -17,8 +17,8 @@ from .._numerics.trees import leaves, quoted
 from .._typing import KeyPath, PyTree
 from .labels import Constant, Labels
 from .layers import Reading, as_reading
-from .layout import lined_up
-from .picks import Paths, Picks, check_lines_up
+from .lining import check_lines_up, lined_up
+from .picks import Paths, Picks
 
 
 class AbstractSelector(abc.ABC):
@@ -26,7 +26,8 @@ class AbstractSelector(abc.ABC):
 
     `selector[index]` picks along the leading axes of its leaves: the layers of a stack
     or the rows of a table. On a list of Modules it picks those Modules, so that one
-    recipe serves a model whether it is stacked or not.
+    recipe serves a model whether it is stacked or not. Inside `WithLayout` the layers
+    count as the leading axis, wherever they lie.
     """
 
     @abc.abstractmethod
@@ -36,6 +37,11 @@ class AbstractSelector(abc.ABC):
     def _roots(self, reading: Reading) -> Paths:
         """The nodes that it names, if it names any."""
         return frozenset()
+
+    @property
+    def _reads_layout(self) -> bool:
+        """Whether a trace of the loss could change what it picks."""
+        return False
 
     def mask(self, model: PyTree) -> PyTree:
         """A bool for each leaf of `model`, for `eqx.filter` and `eqx.partition`."""
@@ -79,7 +85,8 @@ def picked(mask: Any, model: PyTree) -> Picks:
         path: x for path, x in found.items() if isinstance(x, np.ndarray | np.bool_)
     }
     found |= {path: True for path, x in known.items() if x.all()}
-    return cut({p: x for p, x in found.items() if p not in known or known[p].any()})
+    some = (p for p in found if p not in known or known[p].any())
+    return cut({path: reading.as_seen(found[path], path) for path in some})
 
 
 def chosen(mask: Any, model: PyTree) -> Paths:
@@ -111,7 +118,7 @@ def list_items(
     found = {}
     for path, place in reading.places.items() if lists else ():
         root = next((path[:n] for n in range(len(path)) if path[:n] in lists), None)
-        if root is not None and not place.stacked:
+        if root is not None and not place.stack:
             found[path] = path[len(root)].idx, len(reading.nodes[root])
     return found
 
@@ -125,7 +132,7 @@ class _Indexed(AbstractSelector):
         items, found = list_items(self.inner, reading), {}
         index = tuple(part.value for part in self.index)
         for path, pick in self.inner._picks(reading).items():
-            own = reading.weights[path].shape
+            own = reading.layers_first(path)
             shape = (items[path][1], *own) if path in items else own
             flags = np.zeros(shape[: len(index)], bool)
             try:
@@ -135,11 +142,15 @@ class _Indexed(AbstractSelector):
                     f"{self} does not fit {quoted(path)}, of shape {own}: {error}."
                 ) from None
             flags = flags[items[path][0]] if path in items else flags
-            found[path] = pick & lined_up(flags, len(own))
+            found[path] = pick & reading.along_layers(flags, path)
         return found
 
     def _roots(self, reading: Reading) -> Paths:
         return self.inner._roots(reading)
+
+    @property
+    def _reads_layout(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         inner = f"({self.inner})" if isinstance(self.inner, _Not) else self.inner
@@ -161,6 +172,10 @@ class _Joined(AbstractSelector):
     def _roots(self, reading: Reading) -> Paths:
         return self.left._roots(reading) | self.right._roots(reading)
 
+    @property
+    def _reads_layout(self) -> bool:
+        return self.left._reads_layout or self.right._reads_layout
+
     def __repr__(self) -> str:
         return f"({self.left} {self.sign} {self.right})"
 
@@ -176,6 +191,10 @@ class _Not(AbstractSelector):
             for path in reading.weights
             if picks.get(path) is not True
         }
+
+    @property
+    def _reads_layout(self) -> bool:
+        return self.inner._reads_layout
 
     def __repr__(self) -> str:
         return f"~{self.inner}"

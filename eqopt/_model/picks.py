@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.core
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from .._numerics.trees import ancestor, leaves, quoted
+from .._numerics.trees import ancestor, leaves
 from .._typing import KeyPath, PyTree
 from .layers import Reading
 
@@ -38,12 +37,3 @@ def overlaid(picks: Picks, top: PyTree, tree: PyTree) -> PyTree:
 
 def under(roots: Container[KeyPath], reading: Reading) -> Picks:
     return {path: True for path in reading.weights if ancestor(path, roots) is not None}
-
-
-def check_lines_up(what: str, x: Any, shape: tuple[int, ...], path: KeyPath) -> None:
-    pairs = zip(np.shape(x), shape, strict=False)
-    if np.ndim(x) > len(shape) or any(n not in (1, m) for n, m in pairs):
-        raise ValueError(
-            f"{what} has shape {np.shape(x)}, which does not line up with the leading "
-            f"axes of {quoted(path)}, {shape}."
-        )

@@ -1,5 +1,6 @@
 """Trees with holes: `None` stands where a part of a model has nothing."""
 
+import sys
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -14,7 +15,26 @@ def is_none(x: Any) -> bool:
 
 
 def trainable(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else None, tree)
+    """The floating-point arrays, but in a Module of Flax's only its `nnx.Param`s."""
+    found = jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else None, tree)
+    return without(found, paths) if (paths := nnx_variables(found)) else found
+
+
+def nnx_variables(tree: PyTree) -> set[KeyPath]:
+    """The leaves in NNX Modules that are no `Param`s, such as batch statistics."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:  # then there is no such Module
+        return set()
+
+    def outermost(tree: PyTree, cls: type) -> list[tuple[KeyPath, Any]]:
+        return jax.tree.leaves_with_path(tree, lambda x: isinstance(x, cls))
+
+    return {
+        root + field
+        for root, module in outermost(tree, nnx.Module)
+        if isinstance(module, nnx.Module)
+        for field, x in outermost(module, nnx.Param)
+        if not isinstance(x, nnx.Param)
+    }
 
 
 def dotted(path: KeyPath) -> str:

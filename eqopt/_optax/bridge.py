@@ -32,6 +32,7 @@ from .._protocol.walk import Child
 from .._protocol.windows import Window
 from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
 from .accumulation import ended, windows_in
+from .informed import informed
 from .states import is_private
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
@@ -53,9 +54,10 @@ def _plugged(tree: PyTree, hole: Any) -> PyTree:
 
 
 class _Host(NamedTuple):
-    """The weights as they are stored, and each guest that has made a state for them."""
+    """The stored weights, their reading, and each guest that has made a state."""
 
     stored: dict[KeyPath, Array]
+    model: PyTree
     guests: list[Child]
     grads: dict[KeyPath, Array]
 
@@ -64,8 +66,10 @@ _HOST = contextvars.ContextVar[_Host | None]("host", default=None)
 
 
 @contextlib.contextmanager
-def _hosting(params: Params, grads: Updates = None) -> Iterator[list[Child]]:
-    token = _HOST.set(host := _Host(leaves(params), [], leaves(grads)))
+def _hosting(
+    params: Params, model: PyTree, grads: Updates = None
+) -> Iterator[list[Child]]:
+    token = _HOST.set(host := _Host(leaves(params), model, [], leaves(grads)))
     try:
         yield host.guests
     finally:
@@ -93,8 +97,12 @@ class _Guest:
             lambda path, w: w.astype(host.stored[path].dtype), params
         )
 
+    def _informed(self) -> AbstractOptimizer[Any]:
+        host = _HOST.get()
+        return self.opt if host is None else informed(self.opt, host.model)
+
     def init(self, params: PyTree) -> OptState:
-        state = self.opt.init(self._stored(params))
+        state = self._informed().init(self._stored(params))
         if (host := _HOST.get()) is not None:
             host.guests.append(Child(self.opt, state, params))
         return state
@@ -115,7 +123,9 @@ class _Guest:
                     f"{name} evaluates the loss itself, and would miss what the Optax "
                     "stages before it do to the gradients. Put them in a `Chain`."
                 )
-        return self.opt.update(updates, state, self._stored(params), **extra_args)
+        return self._informed().update(
+            updates, state, self._stored(params), **extra_args
+        )
 
 
 def _examples(full: Updates, grads: Updates, params: Params) -> Updates:
@@ -154,27 +164,27 @@ class FromOptax(AbstractOptimizer[Any]):
     def __pdoc__(self, **options: Any) -> TextDoc:
         return TextDoc("from_optax(<a transformation>)")
 
-    def _hole(self, weights: Params) -> optax.MaskedNode | None:
+    def _hole(self, weights: Params, model: PyTree) -> optax.MaskedNode | None:
         """`None`, unless the transformation takes that for a weight, as GaLore does."""
         try:
-            with _hosting(weights):
+            with _hosting(weights, model):
                 jax.eval_shape(self.tx.init, weights)
         except AttributeError:
             return optax.MaskedNode()
 
-    def _start(self, params: Params) -> tuple[Any, list[Child]]:
+    def _start(self, params: Params, model: PyTree) -> tuple[Any, list[Child]]:
         """Optax's state, and the guests in it."""
         if params is None:  # masks take only the placeholder, and `flatten` only arrays
             with contextlib.suppress(ValueError):
-                return self._start(placeholder())
+                return self._start(placeholder(), None)
             params = jnp.zeros(1)
         weights = jax.tree.map(as_operand, params)
-        weights = _plugged(weights, self._hole(weights))
-        with _hosting(params) as guests:
+        weights = _plugged(weights, self._hole(weights, model))
+        with _hosting(params, model) as guests:
             return self.tx.init(weights), guests
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> Any:
-        (state, _), weights = self._start(params), leaves(params)
+        (state, _), weights = self._start(params, model), leaves(params)
         arrays = (
             place_with(slot.value, weights[slot.leaf])
             if slot.leaf is not None and eqx.is_inexact_array(slot.value)
@@ -199,7 +209,7 @@ class FromOptax(AbstractOptimizer[Any]):
         weights, full = jax.tree.map(as_operand, params), each(fill, params, grads)
         if call.has_params and is_private(state):
             full = _examples(full, grads, params)
-        full, seen = _plugged((full, weights), self._hole(weights))
+        full, seen = _plugged((full, weights), self._hole(weights, call.model))
         flushes = call.extra.get("flush") and self._window(state)
         if flushes:
             if call.extra.get("has_batch", True):
@@ -210,7 +220,7 @@ class FromOptax(AbstractOptimizer[Any]):
             extra = {k: x for k, x in extra.items() if k not in _OFFERED - {"aux"}}
 
         def update(state: Any) -> tuple[Updates, Any]:
-            with _hosting(params, full):
+            with _hosting(params, call.model, full):
                 return optax.with_extra_args_support(self.tx).update(
                     full, state, seen if call.has_params else None, **extra
                 )
@@ -239,7 +249,7 @@ class FromOptax(AbstractOptimizer[Any]):
         parts, actual, paths = [], nodes(state), leaves(params).keys()
 
         def look() -> None:
-            fresh, guests = self._start(params)
+            fresh, guests = self._start(params, model)
             places = {id(node): path for path, node in nodes(fresh).items()}
             for guest in guests:
                 if id(guest.state) in places and jax.tree.leaves(guest.state):

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._model.layout import Layout, lined_up
+from .._model.layout import Layout
+from .._model.lining import lined_up
 from .slots import Slot
 from .state import Role
 

@@ -66,6 +66,10 @@ class Traits:
         reads_aux: Whether it reads the loss's `aux`, which `MultiSteps` cannot pool.
         reads_age: Whether it reads `leaf.t` or `context.ages`, as a rule is taken to.
             Its state then counts the steps of a leaf that misses some.
+        reads_layers: Whether its step depends on which axes of a leaf count layers.
+            `make_step` then checks those against the loss.
+        transposable: Whether a stage that has `views` takes the same step for a matrix
+            whichever side is its inputs, apart from a factor for its shape.
         n_in: How many streams of updates it takes from a `Chain`'s stack.
         n_out: How many it puts back.
     """
@@ -94,6 +98,8 @@ class Traits:
     guards: ClassVar[bool] = False
     reads_aux: ClassVar[bool] = False
     reads_age: ClassVar[bool] = False
+    reads_layers: ClassVar[bool] = False
+    transposable: ClassVar[bool] = False
     n_in: ClassVar[int] = 1
     n_out: ClassVar[int] = 1
 

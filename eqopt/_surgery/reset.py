@@ -3,10 +3,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from .._model.layers import Reading
-from .._model.layout import Layout, natural_layouts
+from .._model.layout import layout_of
 from .._model.masks import picked
 from .._model.picks import overlay
 from .._numerics.arrays import cast_like
@@ -21,20 +20,22 @@ from .._protocol.optimizer import AbstractOptimizer
 from .._protocol.renewal import pick_in
 from .._protocol.slots import Slot, slots, states_in
 from .._protocol.starts import entry_of, new_keys, with_starts
-from .._protocol.state import AbstractCountedState
+from .._protocol.state import AbstractCountedState, Role
 from .._protocol.walk import Child, walk
 from .._typing import KeyPath, PyTree, checked, promoting
 
 State = TypeVar("State")
 
 
-def _renewed(
-    slot: Slot, fresh: Any, pick: Any, weight: Array, layout: Layout | None
-) -> Any:
-    old = slot.value
+def _renewed(slot: Slot, fresh: Any, pick: Any, reading: Reading) -> Any:
+    old, path = slot.value, slot.leaf or ()
     if pick is True:
         return jax.tree.map(cast_like, fresh, old)
-    pick = pick_in(slot, pick, weight, layout)
+    weight = reading.weights[path]
+    if slot.declared.role is Role.SUMMARY or old.shape != weight.shape:
+        reading = reading.reordered  # a summary has the layers first
+        pick, weight = (reading.as_seen(x, path) for x in (pick, weight))
+    pick = pick_in(slot, pick, weight, layout_of(path, weight.shape, reading))
     if not is_quantized(old):
         return cast_like(overlay(pick, fresh, old), old)
     values = overlay(pick, load(fresh, jnp.float32), load(old, jnp.float32))
@@ -75,10 +76,16 @@ def reset(
     fresh = optimizer.init(model)
     check_state(state, fresh)
     top, weights = Child(optimizer, state, params), leaves(params)
-    picks, reading = picked(mask, model), Reading(model)
-    layouts: dict[KeyPath, Layout] = {}
-    for visit in walk(top, reading):
-        layouts |= natural_layouts(visit.params, visit.model)
+    visits = walk(top, Reading(model))
+    # Each leaf is read as the innermost stage that it meets reads it.
+    readings = {path: visit.model for visit in visits for path in leaves(visit.params)}
+    picks = {
+        path: pick
+        for reading in set(readings.values())
+        for path, pick in picked(mask, reading).items()
+        if readings[path] is reading
+    }
+    for visit in visits:
         if any(
             x.is_flat and picks.keys() & leaves(x.params).keys() for x in visit.children
         ):
@@ -93,7 +100,7 @@ def reset(
         if slot.leaf is None or slot.leaf not in picks:
             arrays.append(slot.value)
             continue
-        about = picks[slot.leaf], weights[slot.leaf], layouts.get(slot.leaf)
+        about = picks[slot.leaf], readings[slot.leaf]
         new = _renewed(
             slot._replace(value=fetched(slot.value)), news[slot.path], *about
         )

@@ -17,7 +17,7 @@ from .._numerics.packed import Packed, pack
 from .._numerics.trees import each, only, trainable, without
 from .._solve.sum_of_squares import SumOfSquares, half_square
 from .._typing import KeyPath, PyTree
-from .carry import is_layers
+from .carry import Layers, Variables, is_layers
 from .layerwise import Layerwise
 from .microbatches import Inputs, Microbatches, map_examples, weigh
 from .rows import as_pairs
@@ -82,8 +82,8 @@ class Loss(eqx.Module):
             )
 
     def __call__(
-        self, model: PyTree, layers: eqx.nn.State | None, inputs: Inputs
-    ) -> tuple[Array, tuple[eqx.nn.State | None, Any]]:
+        self, model: PyTree, layers: Layers, inputs: Inputs
+    ) -> tuple[Array, tuple[Layers, Any]]:
         """The value, the layers' next state, and `aux`."""
         value, others = self.results(model, layers, inputs)
         if isinstance(self.fn, SumOfSquares):
@@ -106,16 +106,19 @@ class Loss(eqx.Module):
         return jnp.asarray(value), others
 
     def results(
-        self, model: PyTree, layers: eqx.nn.State | None, inputs: Inputs
-    ) -> tuple[Any, tuple[eqx.nn.State | None, Any]]:
+        self, model: PyTree, layers: Layers, inputs: Inputs
+    ) -> tuple[Any, tuple[Layers, Any]]:
         """Likewise, with the residuals or the several losses in place of the value."""
-        is_stateful = layers is not None
+        is_stateful, variables = is_layers(layers), None
         # Copies, since a State is spent once it is set.
         given, (args, kwargs) = jax.tree.map(lambda x: x, (layers, inputs))
         is_squares = isinstance(self.fn, SumOfSquares)
         fn = self.fn._results if isinstance(self.fn, SumOfSquares) else self.fn
         try:
-            result = fn(model, *args, *[given] * is_stateful, **kwargs)
+            if isinstance(given, Variables):
+                result, variables = given.call(fn, model, *args, **kwargs)
+            else:
+                result = fn(model, *args, *[given] * is_stateful, **kwargs)
         except TypeError as error:
             if is_stateful and _takes(self.fn, args, kwargs):
                 raise TypeError(
@@ -134,8 +137,9 @@ class Loss(eqx.Module):
                 "`model` is a pair `(model, eqx.nn.State)`, and `aux` with "
                 "`has_aux=True`."
             )
-        if is_stateful:
+        if layers is not None:
             # One bad batch would spoil running statistics for ever.
+            new = new if is_stateful else variables
             new = _either(all_finite(trainable(lax.stop_gradient(new))), new, layers)
         if isinstance(self.fn, SumOfSquares):
             value = self.fn._softened(value)
@@ -154,7 +158,7 @@ class Evaluation(NamedTuple):
     """
 
     value: Array
-    layers: eqx.nn.State | None
+    layers: Layers
     aux: Any
     grads: PyTree
     mean: PyTree
@@ -174,15 +178,15 @@ class BatchLoss(eqx.Module):
     """The loss on one whole batch, as a function of the model."""
 
     loss: Loss
-    layers: eqx.nn.State | None
+    layers: Layers
     inputs: Inputs
 
     def __check_init__(self) -> None:
         loose = any(map(is_layers, jax.tree.leaves(self.inputs, is_layers)))
         if self.loss.per_example and (loose or self.layers is not None):
             raise ValueError(
-                "`per_example` cannot be used with an `eqx.nn.State`, which mixes the "
-                "examples. Use a layer without one, such as `GroupNorm`."
+                "`per_example` cannot be used with an `eqx.nn.State` or with NNX variables, "
+                "which mix the examples. Use a layer without one, such as `GroupNorm`."
             )
         if self.loss.microbatches > 1 and loose:
             raise ValueError(

@@ -1,5 +1,7 @@
 """Stages that treat the weights going into each unit of a layer together."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jaxtyping import Array
 
 from .._numerics.batched import anywhere
 from .._numerics.trees import leaves, quoted
-from .._typing import KeyPath
+from .._typing import KeyPath, PyTree
 from ..extend import (
     AbstractTransform,
     Context,
@@ -22,9 +24,16 @@ from ..extend import (
     sqrt,
     widen,
 )
-from ..select import matrices
 
 Axes = tuple[int, ...]
+
+
+def _is_known(layout: Layout) -> bool:
+    return layout.source != "shape" and layout.kind != "unknown"
+
+
+def _long(axes: Axes, layout: Layout) -> frozenset[int]:
+    return frozenset(axis for axis in axes if layout.shape[axis] > 1)
 
 
 def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list[Array]:
@@ -55,8 +64,8 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
     $$g_i \leftarrow g_i \min\left(1,
     \frac{\lambda \max(\|w_i\|, \epsilon)}{\|g_i\|}\right)$$
 
-    In Equinox's layers a unit is one output's row or filter, a vector is one unit, and
-    stacked layers are kept apart. Other arrays are read as Optax reads them, with the
+    A unit is one output's row or filter, a vector is one unit, and stacked layers are
+    kept apart. A bare array that no trace explains is read as Optax reads it, with the
     outputs last: `(in, out)`.
 
     From Brock et al., *High-Performance Large-Scale Image Recognition Without
@@ -79,24 +88,27 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
     axis: int | tuple[int, ...] | None = eqx.field(default=None, static=True)
 
     def _axes(
-        self, path: KeyPath, x: Array, layout: Layout | None, is_matrix: bool
+        self, path: KeyPath, shape: tuple[int, ...], layout: Layout | None
     ) -> Axes:
-        own = range(0 if layout is None else layout.stacked, x.ndim)
+        own = range(0 if layout is None else layout.stacked, len(shape))
         if self.axis is not None:
             axes = (self.axis,) if isinstance(self.axis, int) else self.axis
-            if not all(-x.ndim <= axis < x.ndim for axis in axes):
+            if not all(-len(shape) <= axis < len(shape) for axis in axes):
                 raise ValueError(
                     f"AdaptiveGradClip: `axis` is {self.axis}, but {quoted(path)} has "
-                    f"shape {x.shape}. Choose the leaves with a `Masked`."
+                    f"shape {shape}. Choose the leaves with a `Masked`."
                 )
             return axes
-        if layout is not None and layout.in_layer:
-            if layout.kind == "embedding":  # its inputs come first
-                return (layout.stacked,)
-            return tuple(range(layout.stacked + is_matrix, x.ndim))
-        if sum(x.shape[axis] != 1 for axis in own) <= 1:
+        if layout is not None and _is_known(layout):
+            # An embedding's inputs are its entries.
+            return layout.in_axes if layout.kind == "matrix" else layout.out_axes
+        if sum(shape[axis] != 1 for axis in own) <= 1:
             return tuple(own)
         return (own[0],) if len(own) <= 3 else tuple(own[:-1])
+
+    def _reads(self, state: Any, params: PyTree, model: PyTree) -> dict[KeyPath, Any]:
+        found = self._layouts(params, model).items()
+        return {p: _long(self._axes(p, x.shape, x), x) for p, x in found}
 
     def transform(
         self, grads: Updates, state: CountState, context: Context
@@ -107,8 +119,8 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
             return cast_like(factor * grad, widen(grad))
 
         given, weights = leaves(grads), leaves(context.weights)
-        known, wide = leaves(context.layouts), leaves(context.is_in(matrices))
-        axes = {p: self._axes(p, weights[p], known.get(p), wide[p]) for p in given}
+        known = leaves(context.layouts)
+        axes = {p: self._axes(p, weights[p].shape, known.get(p)) for p in given}
         sizes = _unit_norms(given, axes)
         weight_sizes = _unit_norms({path: weights[path] for path in given}, axes)
         clipped = map(clip, given.values(), sizes, weight_sizes)
@@ -120,8 +132,8 @@ class Centralize(AbstractTransform[CountState]):
 
     $$g_i \leftarrow g_i - \text{mean}(g_i)$$
 
-    Arrays are read as `(out, ...)`. Vectors stay as they are, and so do the biases of
-    Equinox's convolutions and of stacked layers.
+    Biases and gains stay as they are, stacked or not. A bare array that no trace
+    explains is read as `(out, ...)`.
 
     From Yong et al., *Gradient Centralization*, arXiv 2004.01461.
 
@@ -132,13 +144,19 @@ class Centralize(AbstractTransform[CountState]):
         [[-1.  1.]]
     """
 
+    def _axes(self, layout: Layout) -> Axes:
+        rest = tuple(range(layout.stacked + 1, len(layout.shape)))
+        return layout.in_axes if _is_known(layout) else rest
+
+    def _reads(self, state: Any, params: PyTree, model: PyTree) -> dict[KeyPath, Any]:
+        found = self._layouts(params, model).items()
+        return {path: _long(self._axes(x), x) for path, x in found}
+
     def transform(
         self, grads: Updates, state: CountState, context: Context
     ) -> tuple[Updates, CountState]:
-        def centre(grad: Array, layout: Layout | None, is_matrix: bool) -> Array:
-            grad = widen(grad)
-            if layout is None or not is_matrix:
-                return grad
-            return grad - grad.mean(range(layout.stacked + 1, grad.ndim), keepdims=True)
+        def centre(grad: Array, layout: Layout | None) -> Array:
+            grad, axes = widen(grad), layout and self._axes(layout)
+            return grad - grad.mean(axes, keepdims=True) if axes else grad
 
-        return each(centre, grads, context.layouts, context.is_in(matrices)), state
+        return each(centre, grads, context.layouts), state

@@ -49,6 +49,8 @@ class Cautious(_AbstractCautious):
         >>> opt = eqopt.Cautious(eqopt.AdamW(1e-3))
     """
 
+    reads_layers: ClassVar[bool] = True
+
     def wrap(
         self, grads: Updates, state: Any, context: WrapperContext
     ) -> tuple[Outcome, Any]:

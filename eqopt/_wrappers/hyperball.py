@@ -89,6 +89,7 @@ class Hyperball(AbstractWrapper[HyperballState]):
     _: KW_ONLY
     views: Views = views_field()
 
+    transposable: ClassVar[bool] = True
     needs_step: ClassVar[bool] = True
     gives_step: ClassVar[bool] = True
 

@@ -2,7 +2,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-import pytest
 from rich.console import Console
 
 import eqopt
@@ -66,13 +65,6 @@ def test_a_raw_gradient_is_flagged():
     table = describe(eqopt.Masked(eqopt.SGD(0.1), select.matrices), mlp())
     assert "raw gradient" in line(table, "layers.0.bias")
     assert "raw gradient" not in line(table, "layers.0.weight")
-
-
-@pytest.mark.parametrize("wrap", [eqopt.Kahan, eqopt.StochasticRounding, None])
-def test_plain_rounding_is_flagged_with_its_cure(wrap):
-    opt = wrap(eqopt.SGD(0.1)) if wrap else eqopt.SGD(0.1)
-    text = str(describe(opt, jnp.ones(2, jnp.bfloat16)))
-    assert ("plain rounding" in text and "MasterWeights" in text) == (wrap is None)
 
 
 def test_names_stay_text():

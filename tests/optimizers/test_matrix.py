@@ -27,7 +27,7 @@ def update(opt, model, grads):
 
 
 def bare(g):
-    return update(Muon(1.0), g, g)
+    return update(eqopt.Stacked(Muon(1.0), g.ndim - 2), g, g)
 
 
 @pytest.mark.parametrize(("n_in", "n_out", "step"), [(2, 8, -2.216), (8, 2, -1.108)])
@@ -98,9 +98,10 @@ def test_stacked_layers_take_the_steps_of_separate_ones(name, x64):
 
 @EVERY
 def test_degenerate_gradients_stay_finite(name):
-    w = jnp.ones((2, 3, 4)), jnp.ones((1, 4))
-    zero_and_rank_one = jnp.stack([jnp.zeros((3, 4)), jnp.outer(w[0][0, :, 0], w[1])])
-    result = run(OPTIMIZERS[name], w, [(zero_and_rank_one, f32([[1, -2, 3, 4]]))] * 6)
+    w = jnp.ones((2, 3, 4)), {"kernel": jnp.ones((4, 1))}
+    zero_and_rank_one = jnp.stack([jnp.zeros((3, 4)), jnp.ones((3, 4))])
+    opt = eqopt.Stacked(OPTIMIZERS[name], select.path("0"))
+    result = run(opt, w, [(zero_and_rank_one, {"kernel": f32([[1, -2, 3, 4]]).T})] * 6)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
     assert (result[0][1] != 1).all()
 
@@ -158,7 +159,8 @@ def test_muon_divides_its_matrices_among_the_devices(kind, mesh, shape, count, s
         step = jax.jit(lambda g, w, state: opt.step(g, w, state))
         return step.lower(w, w, opt.init(w)).compile()
 
-    opt, w = Muon(0.02), random_like([jnp.zeros(shape)] * count, 0)
+    opt = eqopt.Stacked(Muon(0.02), len(shape) - 2)
+    w = random_like([jnp.zeros(shape)] * count, 0)
     mesh = jax.make_mesh(mesh, ("x", "y")[: len(mesh)], (kind,) * len(mesh))
     split = jax.device_put(w, NamedSharding(mesh, spec))
     one, four = compiled(w), compiled(split)

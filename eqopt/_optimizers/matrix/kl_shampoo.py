@@ -1,7 +1,7 @@
 import abc
 import dataclasses
 from dataclasses import KW_ONLY
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -61,6 +61,8 @@ def _power_step(factor: Array | None, basis: Array | None) -> Array | None:
 class AbstractKL(AbstractEigenRule[State]):
     eps: eqx.AbstractVar[Any]
     init_eigenvalue: eqx.AbstractVar[Any]
+
+    transposable: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _factor_decay(self) -> Any:

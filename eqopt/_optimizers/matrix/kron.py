@@ -1,6 +1,6 @@
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -126,6 +126,8 @@ class Kron(AbstractMatrixRule[KronState]):
     update_probability: Fraction | None = None
     max_precond_dim: Size = eqx.field(default=8192, static=True)
     seed: int = eqx.field(default=0, static=True)
+
+    transposable: ClassVar[bool] = True
 
     def init_matrix(self, zeros: Array) -> KronState:
         def factor(n: int) -> Array:

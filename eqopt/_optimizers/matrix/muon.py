@@ -114,6 +114,7 @@ class Muon(AbstractMuon[MuonState]):
     orthogonalize: Callable[[Array], Array] = orthogonalize_field()
 
     reads_age: ClassVar[bool] = False
+    transposable: ClassVar[bool] = True
 
     def init_matrix(self, zeros: Array) -> MuonState:
         return MuonState(zeros)

@@ -94,7 +94,7 @@ class Scion(AbstractMatrixRule[ScionState]):
     ) -> tuple[Array | tuple[Array, ...], ScionState]:
         mu, layout = ema(state.mu, grad, self.momentum), leaf.layout
         assert layout is not None
-        square = layout.totals(abs2(mu)) / (layout.rows * layout.columns)
+        square = layout.means(abs2(mu))
         match _AUTO[layout.kind] if self.norm == "auto" else self.norm:
             case "spectral":
                 return (mu,), ScionState(mu)

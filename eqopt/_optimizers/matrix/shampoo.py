@@ -1,6 +1,6 @@
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -120,6 +120,8 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     precondition_every: Size = eqx.field(default=10, static=True)
     block_size: Size = eqx.field(default=1024, static=True)
     graft: bool = eqx.field(default=True, static=True)
+
+    transposable: ClassVar[bool] = True
 
     def init_matrix(self, zeros: Array) -> ShampooState:
         def eyes(block: Array) -> tuple[Array, ...]:

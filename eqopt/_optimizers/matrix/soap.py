@@ -75,6 +75,7 @@ class SOAP(AbstractEigenRule[SOAPState]):
     max_precond_dim: Size = eqx.field(default=10000, static=True)
 
     scales_like: ClassVar[str | None] = "adam"
+    transposable: ClassVar[bool] = True
 
     def init_matrix(self, zeros: Array) -> SOAPState:
         sides = init_sides(zeros, self.max_precond_dim)

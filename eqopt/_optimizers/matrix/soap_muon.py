@@ -65,6 +65,7 @@ class SOAPMuon(AbstractMuon[SOAPMuonState]):
     max_precond_dim: Size = eqx.field(default=10000, static=True)
 
     bounds_gradients: ClassVar[bool] = True
+    transposable: ClassVar[bool] = True
 
     def init_matrix(self, zeros: Array) -> SOAPMuonState:
         sides = init_sides(zeros, self.max_precond_dim)
