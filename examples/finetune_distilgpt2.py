@@ -2,6 +2,7 @@
 
     python examples/finetune_distilgpt2.py [--text FILE] [--steps 20]
 
+Each layer is stepped inside the backward pass, and the last phase trains every weight.
 It needs `huggingface_hub` and `tokenizers>=1`, and downloads 350 MB of weights.
 """
 
@@ -74,7 +75,7 @@ class Block(eqx.Module):
 
 
 class GPT2(eqx.Module):
-    """Predicts each next token of one sequence. The head is the token embedding."""
+    """The head is the token embedding."""
 
     tokens: eqx.nn.Embedding
     positions: eqx.nn.Embedding
@@ -89,17 +90,28 @@ class GPT2(eqx.Module):
         self.blocks = [Block(tensors, f"h.{i}", config) for i in range(depth)]
         self.norm = norm(tensors, "ln_f", config)
 
-    def __call__(self, ids: Int[Array, " time"]) -> Float[Array, "time vocabulary"]:
-        x = jax.vmap(self.tokens)(ids) + self.positions.weight[: len(ids)]
-        for block in self.blocks:
-            x = block(x)
-        return jax.vmap(self.norm)(x) @ self.tokens.weight.T
+
+Batch = Int[Array, "batch time"]
+Stream = Float[Array, "batch inputs width"]
 
 
-def loss(model: GPT2, batch: Int[Array, "batch time"]) -> Float[Array, ""]:
-    """The mean cross-entropy of each next token, in nats."""
-    log_probs = jax.nn.log_softmax(jax.vmap(model)(batch[:, :-1]))
+def embed(model: GPT2, batch: Batch) -> Stream:
+    inputs = batch[:, :-1]
+    return model.tokens.weight[inputs] + model.positions.weight[None, : inputs.shape[1]]
+
+
+def transform(block: Block, x: Stream, batch: Batch) -> Stream:
+    return jax.vmap(block)(x)
+
+
+def cross_entropy(model: GPT2, x: Stream, batch: Batch) -> Float[Array, ""]:
+    """The mean for each next token, in nats."""
+    logits = jax.vmap(jax.vmap(model.norm))(x) @ model.tokens.weight.T
+    log_probs = jax.nn.log_softmax(logits)
     return -jnp.take_along_axis(log_probs, batch[:, 1:, None], axis=-1).mean()
+
+
+loss = eqopt.Layerwise(select.path("blocks"), embed, transform, cross_entropy)
 
 
 def pretrained(text: str) -> tuple[GPT2, Int[np.ndarray, " tokens"]]:
@@ -128,7 +140,7 @@ def finetune(
     context: int,
     rate: float,
 ) -> tuple[GPT2, PyTree, list[float]]:
-    """Train the top block, then half of the blocks, then all, for `steps` each.
+    """Train the top block, then half of the blocks, then all weights: `steps` each.
 
     Returns the model, the last state, and the held-out loss before and after each.
     """
@@ -148,18 +160,24 @@ def finetune(
 
     state, losses = None, [evaluate(model)]
     print(f"pretrained: held-out loss {losses[0]:.3f}")
-    for lowest in depth - 1, depth // 2, 0:
-        trained = select.where(lambda m, lowest=lowest: [*m.blocks[lowest:], m.norm])
-        opt = eqopt.Freeze(base, ~trained)
+
+    def top(n: int) -> eqopt.Freeze:
+        return eqopt.Freeze(base, ~(select.path("blocks")[-n:] | select.path("norm")))
+
+    phases = {"the top block": top(1), "half": top(depth - depth // 2), "all": base}
+    for name, opt in phases.items():
         fresh = opt.init(model)
         state = fresh if state is None else eqopt.migrate(state, fresh)
-        model, state, _ = eqopt.fit(loss, model, opt, batches, steps=steps, state=state)
-        losses.append(evaluate(model))
-        size = sum(x.nbytes for x in jax.tree.leaves(state)) / 1e6
-        print(
-            f"blocks {lowest} to {depth - 1}: held-out loss {losses[-1]:.3f}, "
-            f"optimizer state {size:.1f} MB"
+        model, state, _ = eqopt.fit(
+            loss, model, opt, batches, steps=steps, state=state, in_backward=True
         )
+        losses.append(evaluate(model))
+        print(f"{name}: held-out loss {losses[-1]:.3f}")
+    for name, in_backward in ("ordinary", False), ("in backward", True):
+        memory = eqopt.step_memory(
+            loss, base, model, held_out[0], in_backward=in_backward
+        )
+        print(f"all weights, {name}: {memory}")
     return model, state, losses
 
 

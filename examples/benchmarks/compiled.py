@@ -6,6 +6,7 @@ Nothing runs, so these are counts and not times. A trial run compiles for the CP
 import functools
 import importlib.metadata
 import mmap
+import os
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import eqopt
 import harness
 import hlo
+import memory
 import steps
 import zoo
 from eqopt import select
@@ -55,7 +57,7 @@ def program(opt, params, devices):
     )
     value = place(jax.ShapeDtypeStruct((), jnp.float32))
     lowered = step.lower(value, params, params, state)
-    return hlo.Program(lowered.compile({"xla_gpu_autotune_level": 0}))
+    return hlo.Program(lowered.compile())
 
 
 def figures(opt, params, devices, cycle=1):
@@ -152,7 +154,11 @@ def main(argv=None):
     columns = "step", "collectives", "a device's bytes from them, a parameter"
     show("Split over eight devices: eqopt / Optax", columns, rows)
 
+    if not quick:
+        memory.show_peaks(memory.LARGE, memory.RECIPES, h100s(1)[0], "H100, not run")
+
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # which would need the GPU
     main()

@@ -7,8 +7,8 @@ import eqopt
 import harness
 
 
-def rounded(state_dtype):
-    return lambda opt: eqopt.StochasticRounding(eqopt.CompressState(opt, state_dtype))
+def compressed(state_dtype):
+    return lambda opt: eqopt.CompressState(opt, state_dtype)
 
 
 def loss_scaled(opt):
@@ -18,21 +18,26 @@ def loss_scaled(opt):
 # The weights' dtype, and what goes around the optimizer.
 SCHEMES = {
     "float32": (jnp.float32, lambda opt: opt),
+    "RoundToNearest": (jnp.bfloat16, eqopt.RoundToNearest),
     "plain bfloat16": (jnp.bfloat16, lambda opt: opt),
     "MasterWeights": (jnp.bfloat16, eqopt.MasterWeights),
     "Kahan": (jnp.bfloat16, eqopt.Kahan),
     "StochasticRounding": (jnp.bfloat16, eqopt.StochasticRounding),
-    "bfloat16 state": (jnp.bfloat16, rounded("bfloat16")),
-    "int8 state": (jnp.bfloat16, rounded("int8")),
-    "int4 state": (jnp.bfloat16, rounded("int4")),
+    "bfloat16 state": (jnp.bfloat16, compressed("bfloat16")),
+    "int8 state": (jnp.bfloat16, compressed("int8")),
+    "int4 state": (jnp.bfloat16, compressed("int4")),
     "float16, LossScale": (jnp.float16, loss_scaled),
 }
-RIVALS = {"bfloat16 state": "optax.adamw", "int8 state": "rollfast.adamw8"}
+RIVALS = {
+    "plain bfloat16": "StochasticRounding",
+    "bfloat16 state": "optax.adamw",
+    "int8 state": "rollfast.adamw8",
+}
 
 
 def main(argv=None):
     quick = harness.is_quick(__doc__, argv)
-    names = ["float32", *RIVALS] if quick else SCHEMES
+    names = ["float32", "bfloat16 state", "int8 state"] if quick else SCHEMES
     groups = {SCHEMES[name][0]: {} for name in names}
     for name in names:
         dtype, wrap = SCHEMES[name]

@@ -102,16 +102,17 @@ def train(task, opt, dtype, seed, steps):
 
 
 def compare(task, optimizers, schemes, seeds, steps):
-    rows, first = [], None
+    rows, first = [], {}
     for name in schemes:
         dtype, wrap = SCHEMES[name]
-        losses = [
-            np.mean([train(task, wrap(opt), dtype, s, steps) for s in range(seeds)])
-            for opt in optimizers.values()
-        ]
-        first = first or losses
-        pairs = zip(losses, first, strict=True)
-        rows.append((name, *(f"{x:.3f} ({x / y - 1:+.1%})" for x, y in pairs)))
+        cells = [name]
+        for label, opt in optimizers.items():
+            if (name, label) == ("int4 state", "Lion"):
+                cells.append("refused")
+                continue
+            x = np.mean([train(task, wrap(opt), dtype, s, steps) for s in range(seeds)])
+            cells.append(f"{x:.3f} ({x / first.setdefault(label, x) - 1:+.1%})")
+        rows.append(cells)
     title = f"{type(task).__name__}: the mean loss of {seeds} seeds after {steps} steps"
     harness.show(title, ("scheme", *optimizers), rows)
 

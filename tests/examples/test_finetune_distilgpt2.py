@@ -21,11 +21,12 @@ def tensors():
     }
 
 
-def test_each_phase_learns_and_the_embeddings_stay():
+def test_each_phase_learns_and_the_last_trains_all_weights(capsys):
     model, ids = GPT2(tensors(), CONFIG), np.arange(200, dtype="i4") % 11
     tuned, state, losses = finetune(model, ids, 8, 4, 8, rate=1e-2)
     assert all(np.diff(losses) < 0)
-    assert eqx.tree_equal(tuned.tokens, model.tokens)
+    assert not eqx.tree_equal(tuned.tokens, model.tokens)
+    assert capsys.readouterr().out.count(": peak") == 2
     adam = state[1].inner_state
     assert adam.count == 24
     assert [adam.start[f"blocks.{i}.up.weight"] for i in range(2)] == [16, 8]
