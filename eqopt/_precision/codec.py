@@ -167,7 +167,15 @@ def _highest_level(scales: Array) -> Array:
     return jnp.minimum(levels, _LARGEST >> _CUT - 16).astype(jnp.int32)
 
 
+def _kept_on_cpu(codes: Array) -> Array:
+    """A CPU cannot vectorise a loop that also packs, and takes seven times as long."""
+    return lax.platform_dependent(
+        codes, cpu=lax.optimization_barrier, default=lambda codes: codes
+    )
+
+
 def _packed(codes: Array, axis: int) -> Array:
+    codes = _kept_on_cpu(codes)
     low, high = (lax.slice_in_dim(codes, i, None, 2, axis) for i in (0, 1))
     return (low & 15) | (high << 4)
 
@@ -178,7 +186,7 @@ def _unpacked(stored: Quantized) -> Quantized:
     pairs = jnp.expand_dims(stored.codes, axis + 1)
     sizes = [2 if i == axis + 1 else 1 for i in range(pairs.ndim)]
     shifts = np.array([4, 0], np.int8).reshape(sizes)
-    codes = ((pairs << shifts) >> 4).reshape(shape)
+    codes = _kept_on_cpu(((pairs << shifts) >> 4).reshape(shape))
     return Quantized(codes, stored.scales, axis, stored.group_size)
 
 

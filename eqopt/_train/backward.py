@@ -233,12 +233,12 @@ def step_in_backward(
     held: Mapping[KeyPath, Held],
     indices: Mapping[KeyPath, Array],
     passes: Sequence[int],
-) -> tuple[dict[KeyPath, Held], list[Any], Array]:
+) -> tuple[dict[KeyPath, Held], PyTree, Array]:
     """Take the sums that the stages need, each in its pass, and then the step.
 
     Returns the next `held`, the rest of the state, and the gradient's norm.
     """
-    totals, shared = {}, []
+    totals, shared = {}, None
 
     def add_up(due: list[int], paths: Any, grads: Any, own: Any, piece: Piece) -> Any:
         piece = _pooled(piece, pieces, totals, found := {})
@@ -246,8 +246,9 @@ def step_in_backward(
         return None, [found[i] for i in due]
 
     def step(paths: Any, grads: Any, own: Any, piece: Piece) -> Any:
+        nonlocal shared  # the last piece's, which is in no loop
         piece = _pooled(piece, pieces, totals, found := {})
-        new, shared[:] = pieces.step(paths, grads, own, piece)
+        new, shared = pieces.step(paths, grads, own, piece)
         if found:
             raise ValueError(
                 "A stage takes a norm of the whole tree on the second side of a branch,"

@@ -18,7 +18,7 @@ from .._bases.outcome import unscaled
 from .._model.layers import as_reading
 from .._numerics.memory import fetched, returned
 from .._numerics.piece import Piece, working_on
-from .._numerics.trees import is_none, leaves, trainable
+from .._numerics.trees import is_none, leaves, nodes, trainable
 from .._protocol.call import Call, Want
 from .._protocol.gate import Gate
 from .._protocol.objective import split_extra
@@ -76,17 +76,19 @@ class Pieces:
         self.params = trainable(model)
         self._reading = as_reading(model if whole is None else whole)
         found = (x for x in slots(state, self.params) if x.leaf is not None)
-        owners = {_node_of(slot): slot.leaf for slot in found}
-        pairs, self._structure = jax.tree.flatten_with_path(
-            state, lambda path, _: path in owners, is_leaf_takes_path=True
-        )
-        self._shared = [None if path in owners else x for path, x in pairs]
-        self._places: dict[Any, list[int]] = defaultdict(list)
-        for i, (path, _) in enumerate(pairs):
-            self._places[owners.get(path)].append(i)
-        self.held = {
-            path: Held(weight, [pairs[i][1] for i in self._places[path]])
-            for path, weight in leaves(self.params).items()
+        self._owners = {_node_of(slot): slot.leaf for slot in found}
+        self._places: dict[Any, list[KeyPath]] = defaultdict(list)
+        for place, path in self._owners.items():
+            self._places[path].append(place)
+        self.held = self._taken(leaves(self.params), state)
+
+    def _taken(
+        self, weights: Mapping[KeyPath, Array], state: OptState
+    ) -> dict[KeyPath, Held]:
+        found = nodes(state)
+        return {
+            path: Held(weight, [found[place] for place in self._places[path]])
+            for path, weight in weights.items()
         }
 
     def tree(self, paths: Sequence[KeyPath], values: Sequence[Any]) -> PyTree:
@@ -98,12 +100,19 @@ class Pieces:
         structures = (jax.tree.structure(x, is_none) for x in (tree, self.params))
         return next(structures) == next(structures)
 
-    def _state(self, shared: list[Any], held: Mapping[KeyPath, Held]) -> OptState:
-        nodes = list(shared)
-        for path, own in held.items():
-            for i, node in zip(self._places[path], own.nodes, strict=True):
-                nodes[i] = node
-        return self._structure.unflatten(nodes)
+    def _with(self, state: OptState, held: Mapping[KeyPath, Held]) -> OptState:
+        """`state` with the nodes in `held`, and holes for the other weights' nodes."""
+        given = {
+            place: node
+            for path, own in held.items()
+            for place, node in zip(self._places[path], own.nodes, strict=True)
+        }
+        return jax.tree.map_with_path(
+            lambda place, x: given.get(place) if place in self._owners else x,
+            state,
+            is_leaf=lambda place, _: place in self._owners,
+            is_leaf_takes_path=True,
+        )
 
     @promoting
     def step(
@@ -113,11 +122,11 @@ class Pieces:
         held: Sequence[Held],
         piece: Piece,
         gate: Callable[[], Gate] = Gate,
-    ) -> tuple[list[Held], list[Any]]:
+    ) -> tuple[list[Held], OptState]:
         """The next `held` of the leaves at `paths`, and the rest of the next state."""
         gradient = self.tree(paths, grads)
         weights = self.tree(paths, [own.weight for own in held])
-        state = self._state(self._shared, dict(zip(paths, held, strict=True)))
+        state = self._with(self.state, dict(zip(paths, held, strict=True)))
         plain = gradient if self.scale is None else unscaled(gradient, self.scale)
         extra = {"grad": plain, "value_fn": _no_loss} | self.extra
         call = Call(
@@ -130,20 +139,15 @@ class Pieces:
         )
         with working_on(piece):
             results, state = call.run(gradient, state, weights)
-        moved, nodes = leaves(results), self._structure.flatten_up_to(state)
-        new = [
-            Held(moved.get(path, own.weight), [nodes[i] for i in self._places[path]])
-            for path, own in zip(paths, held, strict=True)
-        ]
-        pairs = zip(nodes, self._shared, strict=True)
-        return new, [None if old is None else x for x, old in pairs]
+        new = self._taken(leaves(weights) | leaves(results), state)
+        return [new[path] for path in paths], self._with(state, {})
 
     def joined(
-        self, held: Mapping[KeyPath, Held], shared: list[Any]
+        self, held: Mapping[KeyPath, Held], shared: OptState
     ) -> tuple[PyTree, OptState]:
         """The model and the state that the pieces make up."""
         weights = self.tree([*held], [own.weight for own in held.values()])
-        return eqx.combine(weights, self.model), self._state(shared, held)
+        return eqx.combine(weights, self.model), self._with(shared, held)
 
 
 class BothSides(Gate):

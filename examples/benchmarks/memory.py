@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import eqopt
 import harness
@@ -89,7 +90,7 @@ RECIPES = {
 
 def peaks(sizes, recipes, device):
     """For each recipe, the bytes a parameter that are held, and each step's peak."""
-    home = jax.sharding.SingleDeviceSharding(device)
+    home = NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec())
     ids = jax.ShapeDtypeStruct((TOKENS + 1,), jnp.int32, sharding=home)
     for name, (dtype, opt) in recipes.items():
         model = eqx.filter_eval_shape(transformer, *sizes, dtype)

@@ -32,6 +32,7 @@ TABLES = {
     ],
     "loops": [7],
     "matrix": [["Muon", "accumulate 8, Muon"]],
+    "memory": [["float32 AdamW"], 1],
     "precision": [["float32", "bfloat16 state", "int8 state", "optax.adamw"]],
     "precision_loss": [["float32", "Kahan"]],
     "steps": [list(steps.recipes()), 1, 1],

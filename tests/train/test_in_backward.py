@@ -255,12 +255,15 @@ def test_foreign_stages_are_refused(opt, message):
         traced(opt, network())
 
 
-def test_a_stack_that_the_optimizer_takes_for_one_array_is_refused():
-    model = {**network(), "blocks": jnp.ones((3, 4))}
-    loss = eqopt.Layerwise(BLOCKS, before, lambda w, x, _: x * w[None], after)
-    with pytest.raises(ValueError, match="`Stacked`"):
+def test_a_bare_stack_needs_its_layout():
+    blocks = jnp.swapaxes(network(width=6)["blocks"].weight[:, :4], 1, 2)
+    model = {**network(width=6), "blocks": blocks}
+    loss = eqopt.Layerwise(BLOCKS, before, lambda w, x, _: jnp.sin(x @ w) @ w.T, after)
+    with pytest.raises(ValueError, match="`blocks`.*WithLayout"):
         traced(eqopt.LAMB(0.1), model, loss)
-    traced(eqopt.Stacked(eqopt.LAMB(0.1), BLOCKS), model, loss)
+    layout = eqopt.trace_layout(loss, model, IDS)
+    opt = eqopt.WithLayout(eqopt.Freeze(eqopt.NorMuon(0.1), BLOCKS[1:2]), layout)
+    assert_same(opt, model, loss=loss)
 
 
 def test_mistakes():
