@@ -45,11 +45,14 @@ def _highest(schedule: Callable[..., Any], name: str) -> Any:
     return peak
 
 
+def _is_multiple(product: s.Product) -> bool:
+    return not callable(product.first) and callable(product.second)
+
+
 def with_peak(schedule: Callable[..., Any], peak: Any, name: str) -> Any:
     """`schedule` times a constant. `name` is that of the hyperparameter."""
-    if isinstance(schedule, s.Product) and not callable(schedule.first):
-        if callable(schedule.second):  # so that products do not pile up
-            return with_peak(schedule.second, peak, name)
+    while isinstance(schedule, s.Product) and _is_multiple(schedule):
+        schedule = schedule.second  # so that products do not pile up
     if type(schedule) in _LEVELS:
         top, *others = _LEVELS[type(schedule)]
         old, levels = getattr(schedule, top), {x: getattr(schedule, x) for x in others}
