@@ -1,5 +1,7 @@
 """`fit` with the real loaders of PyTorch, torchdata and Grain: `nox -s loaders`."""
 
+from functools import partial
+
 import grain
 import jax.numpy as jnp
 import numpy as np
@@ -107,6 +109,17 @@ def test_a_loader_with_a_state_is_restored_and_not_read_again(tmp_path, make, cr
     found = seen(make(source := Examples(), 1), tmp_path / "run")
     assert source.reads == 4 * (15 - crash)
     assert found == seen(make(Examples(), 0))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [1, 0])
+def test_a_loader_with_workers_resumes_with_any_number_of_them(tmp_path, workers):
+    def loader(n):
+        return seeded(partial(StatefulDataLoader, num_workers=n), Examples())
+
+    with pytest.raises(Crash):
+        seen(loader(1), tmp_path / "run", 7)
+    assert seen(loader(workers), tmp_path / "run") == seen(loader(0))
 
 
 def test_tensors_may_be_bfloat16_strided_or_need_a_gradient():

@@ -42,8 +42,8 @@ class Place(NamedTuple):
         length: How many an epoch has, or 0 if that is not known.
         is_whole: Whether that was all of them.
         so_far: The sketch of those batches.
-        first: That of the first one alone.
-        last: That of the last.
+        first: For a function, that of its first batch.
+        last: That of the last batch.
         state: The loader's own, if it has one that is plain data.
         state_index: How many batches of the epoch were used when that was taken.
     """
@@ -78,7 +78,8 @@ class Bookmark:
         feed = self._feed
         if feed.index == 1:
             self._sketch, self._due = Sketch(), 0.0
-            first = sketch_of(_values(batch))
+            is_function = not isinstance(feed.batches, Iterable)
+            first = sketch_of(_values(batch) if is_function else [])
             self._place = self._place._replace(
                 epoch=feed.epoch, is_whole=False, first=first, state=None
             )
@@ -90,7 +91,7 @@ class Bookmark:
         if self._loader is not None and (now := time.perf_counter()) >= self._due:
             try:
                 state = dumps(self._loader.get())
-            except (TypeError, NotImplementedError):  # so it will be read again
+            except Exception:  # it has none after all, and will be read again
                 state = self._loader = None
             self._place = self._place._replace(state=state, state_index=feed.index)
             # A state that is slow to get is taken less often, to cost about 5%.
@@ -143,10 +144,7 @@ class Bookmark:
         feed = self._feed
         if place.state is None or (loader := LoaderState.of(feed)) is None:
             return False
-        try:
-            loader.set(loads(place.state))
-        except (ValueError, KeyError):  # it is another loader, which a replay may match
-            feed.begin_epoch(0)
+        if not loader.set(loads(place.state)):
             return False
         for _ in range(place.index - place.state_index):
             feed.read()
@@ -158,7 +156,7 @@ class Bookmark:
         """For a function of the step, which may also draw from a stream of its own."""
         batch = as_arguments(fn(0))
         self._place = place._replace(first=sketch_of(_values(batch)))
-        if not place.first.size:  # the run began in an earlier format
+        if not place.first.size:  # the run began with other `batches`, or format
             batch = as_arguments(fn(step - 1))
         elif not _is(batch, place.first):
             # If the function never repeats itself, its new draws are as good as any.

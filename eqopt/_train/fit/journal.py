@@ -79,7 +79,9 @@ class Journal:
         return {
             str(name): float(x)
             for name, x in (found | named).items()
-            if np.ndim(x) == 0 and np.asarray(x).dtype.kind in "iuf"
+            if isinstance(x, float | np.ndarray | np.generic)
+            and np.ndim(x) == 0
+            and np.asarray(x).dtype.kind in "iuf"
         }
 
     def logs(self, has_validation: bool) -> Logs:

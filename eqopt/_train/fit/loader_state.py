@@ -18,8 +18,9 @@ class _HasState(Protocol):
 
 
 @runtime_checkable
-class _Seeded(Protocol):
+class _DataLoader(Protocol):
     generator: Any
+    num_workers: int
 
 
 class LoaderState:
@@ -28,10 +29,9 @@ class LoaderState:
     def __init__(self, feed: Feed, source: _HasStateDict | _HasState):
         self._feed, self._source = feed, source
         self._is_torch = isinstance(source, _HasStateDict)
-        # torchdata restores this to before its iterator drew a seed from it, and would
-        # then shuffle the later epochs otherwise than an unbroken run does.
-        generator = source.generator if isinstance(source, _Seeded) else None
-        self._generator = generator if isinstance(generator, _HasState) else None
+        self._generator, self._workers = None, None
+        if isinstance(source, _DataLoader):
+            self._generator, self._workers = source.generator, source.num_workers
 
     @staticmethod
     def of(feed: Feed) -> "LoaderState | None":
@@ -40,14 +40,28 @@ class LoaderState:
         source = feed.batches if isinstance(feed.batches, kinds) else feed.iterator
         return LoaderState(feed, source) if isinstance(source, kinds) else None
 
-    def get(self) -> tuple[Any, Any]:
+    def get(self) -> dict[str, Any]:
         source: Any = self._source
-        own = source.state_dict() if self._is_torch else source.get_state()
-        return own, self._generator and self._generator.get_state()
+        return {
+            "own": source.state_dict() if self._is_torch else source.get_state(),
+            "generator": self._generator and self._generator.get_state(),
+            "workers": self._workers,
+        }
 
-    def set(self, state: tuple[Any, Any]) -> None:
+    def set(self, state: dict[str, Any]) -> bool:
+        """Say whether the loader could take `state`."""
         source: Any = self._source
-        (source.load_state_dict if self._is_torch else source.set_state)(state[0])
-        if self._generator is not None and state[1] is not None:
+        if state["own"] is None or state["workers"] != self._workers:
+            return False
+        try:
+            (source.load_state_dict if self._is_torch else source.set_state)(
+                state["own"]
+            )
+        except (ValueError, KeyError):  # as Grain says that its source is another
+            return False
+        if self._generator is not None and state["generator"] is not None:
+            # torchdata leaves it as before the iterator drew a seed from it, and would
+            # shuffle the later epochs otherwise than an unbroken run does.
             _ = self._feed.iterator
-            self._generator.set_state(state[1])
+            self._generator.set_state(state["generator"])
+        return True

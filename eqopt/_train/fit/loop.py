@@ -65,7 +65,7 @@ def _train(reports: Reports, saver: Saver | None, signals: HeldSignals) -> None:
             saver.wait()
             signals.release()
 
-    if stepper.done:  # for what a crash left undone
+    if first := stepper.done:  # for what a crash left undone
         reports.after_step()
         keep()
     while not reports.is_over:
@@ -74,6 +74,8 @@ def _train(reports: Reports, saver: Saver | None, signals: HeldSignals) -> None:
             feed.advance()
             if saver is not None:
                 saver.bookmark.note(batch)
+                if stepper.done == first + 1:
+                    saver.prepare(stepper)
             reports.after_step()
             keep()
             if reports.is_over:

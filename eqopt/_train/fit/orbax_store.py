@@ -128,6 +128,8 @@ class OrbaxStore:
                 draft.replace(self._amended)
             from_all(0)
             return
+        if jax.process_index() == 0:
+            self._amended.unlink(missing_ok=True)
         args = _ocp().args
         items = {"model": _item(tree["model"]), "state": _item([*arrays.values()])}
         items = {
@@ -143,8 +145,6 @@ class OrbaxStore:
         self.wait()
         for step in list(self._manager.all_steps()):
             self._manager.delete(step)
-        if jax.process_index() == 0:
-            self._amended.unlink(missing_ok=True)
 
     def make_room(self) -> None:
         self.clear()

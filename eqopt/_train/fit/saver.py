@@ -59,6 +59,11 @@ class Saver:
     revision: tuple[Any, ...] = (0,)
     kept: Best = Best()
 
+    def prepare(self, stepper: Stepper) -> None:
+        """Compile what a save runs. After SIGTERM there may be no time for that."""
+        if not stepper.is_small and self.bookmark.batch is not None:
+            probe(stepper.trainer, stepper.wait(), self.bookmark.batch)
+
     def offer_loss(self, stepper: Stepper, journal: Journal) -> None:
         """Let the mean training loss since the last regular save compete for best."""
         stepper.catch_up()
@@ -84,7 +89,7 @@ class Saver:
         )
         is_new = revision != self.revision or (is_moved and "returned" not in weights)
         is_best = journal.best.step == step and journal.best != self.kept
-        if step == 0 or not (is_new or is_best):
+        if not journal.history.last or not (is_new or is_best):
             return
         self._check_sound(stepper, carry)
 

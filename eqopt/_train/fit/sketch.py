@@ -21,7 +21,8 @@ from .processes import to_host
 # The columns of a sketch. Only the first depends on the order of the rows.
 _ORDERED, _SUM, _SQUARES, _ROWS = range(4)
 _SMALL = 2**12  # elements, up to which an array waits on the host for others
-_WAITING = 128
+_MAX_ROWS = 2**12  # of one array, beyond which they are sampled
+_WAITING_BATCHES, _WAITING_ELEMENTS = 128, 2**18
 _HUGE = 1e30  # beyond it are masks and NaN, which would drown all else
 
 
@@ -40,6 +41,12 @@ def _projection(row: tuple[int, ...]) -> list[tuple[int, np.ndarray]]:
         (stride, noise(np.arange(0, n, stride) + (axis + 1) * 2**24))
         for axis, (n, stride) in enumerate(zip(row, strides, strict=True))
     ]
+
+
+def _thinned(x: np.ndarray) -> np.ndarray:
+    if x.size <= _MAX_ROWS:
+        return x if x.ndim else x[None]
+    return x[:: -(-len(x) // _MAX_ROWS)]
 
 
 def _rows_on_host(x: np.ndarray) -> np.ndarray:
@@ -68,8 +75,8 @@ def _rows_on_device(x: jax.Array) -> jax.Array:
 
 def _reduced(x: Any) -> Any:
     """What can wait without holding much memory."""
-    if type(x) is np.ndarray:
-        return x if x.size <= _SMALL else _rows_on_host(x)
+    if isinstance(x, np.ndarray):
+        return x if x.size <= _SMALL else _rows_on_host(_thinned(x))
     if not isinstance(x, jax.Array):
         return np.asarray(x)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -83,21 +90,24 @@ class Sketch:
     def __init__(self, totals: np.ndarray | None = None):
         self._totals = [] if totals is None else list(totals.copy())
         self._waiting: list[list[Any]] = []
+        self._size = 0
 
     def add(self, arrays: list[Any]) -> None:
-        self._waiting.append([_reduced(x) for x in arrays])
-        if len(self._waiting) == _WAITING:
+        """Batches are summed in groups, which is quicker and lets a device run on."""
+        self._waiting.append(reduced := [_reduced(x) for x in arrays])
+        self._size += sum([x.size for x in reduced])
+        if len(self._waiting) == _WAITING_BATCHES or self._size > _WAITING_ELEMENTS:
             self.totals()
 
     def totals(self) -> np.ndarray:
-        columns, self._waiting = itertools.zip_longest(*self._waiting), []
+        columns = itertools.zip_longest(*self._waiting)
+        self._waiting, self._size = [], 0
         for i, column in enumerate(columns):
             if i == len(self._totals):
                 self._totals.append(np.zeros(4))
-            arrays = (to_host(x) for x in column if x is not None)
-            for shape, alike in itertools.groupby(arrays, lambda x: x.shape[1:]):
-                joined = np.concatenate([x if shape else x.ravel() for x in alike])
-                rows, total = _rows_on_host(joined), self._totals[i]
+            arrays = (_thinned(to_host(x)) for x in column if x is not None)
+            for _, alike in itertools.groupby(arrays, lambda x: (x.dtype, x.shape[1:])):
+                rows, total = _rows_on_host(np.concatenate([*alike])), self._totals[i]
                 order = noise(np.arange(len(rows)) + int(total[_ROWS]))
                 total += rows @ order, rows.sum(), rows @ rows, len(rows)
         return np.array(self._totals).reshape(-1, 4)

@@ -91,6 +91,7 @@ class Stepper:
     Attributes:
         done: The number of the last step that was asked for.
         trainer: With the loss as it was at the first step.
+        is_small: Whether the model and its state are, so that steps can share a call.
     """
 
     def __init__(
@@ -101,8 +102,9 @@ class Stepper:
         self.history: History = history
         self.trainer: Trainer = trainer
         self._trainer, self._carry = pack(trainer), pack(carry)
+        self.is_small: bool = _nbytes(self._carry) <= _MAX_BYTES
         # Processes would have to agree on the length of each call.
-        loops = jax.process_count() == 1 and _nbytes(self._carry) <= _MAX_BYTES
+        loops = jax.process_count() == 1 and self.is_small
         # Not 1, for which XLA would compile another body.
         self._longest = min(max(span, 2), _MAX_STEPS) if loops else 1
         self._capacity, self._limit, self._kind = 1, 1, None
