@@ -2,5 +2,6 @@
 
 `file` has `save` and `load`. A file's `header` says what tree was saved, `reading` fits
 that to the tree that is asked for, `arrays` converts each array, and `disk` replaces a
-file atomically. Only `v1` knows how the first format differs from today's.
+file atomically. States of earlier releases go through `added` and `rereading`, and only
+`v1` knows what else is peculiar to the first format. `plain` and `rebuild` serve `fit`.
 """

@@ -15,6 +15,7 @@ from .._typing import KeyPath, PyTree
 from .arrays import place
 from .header import Header, is_under, name_of
 from .reading import Saved, as_saved, read
+from .rereading import reread
 
 Fields: TypeAlias = dict[str, dict[str, float]]
 """By the name of a state's class or of its base, some fields and their values."""
@@ -64,6 +65,7 @@ def with_fields(found: PyTree, like: PyTree, missing: dict[KeyPath, float]) -> P
 
 def read_version_2(saved: Saved, like: PyTree) -> PyTree:
     missing = missing_fields(saved.header, like, SINCE_VERSION_2)
+    saved = reread(saved, like, missing)
     like = as_saved(saved.header, like)
     return with_fields(read(saved, without_fields(like, missing)), like, missing)
 

@@ -17,13 +17,12 @@ from . import v1
 from .added import read_version_2, with_part_starts
 from .arrays import encode
 from .disk import local_path, replacing
-from .header import describe
+from .header import KINDS, describe
 from .reading import Saved, part_of, read
 
 _Tree = TypeVar("_Tree")
 
 _VERSIONS = "1", "2", "3"
-_KINDS = "classes", "arrays", "numbers", "groups", "starts"
 _NOTE = "#note"  # no path has this name, as a key like it would be quoted
 
 
@@ -32,7 +31,7 @@ def _checksum(data: np.ndarray) -> int:
 
 
 def _header_checksum(metadata: dict[str, str]) -> str:
-    texts = (metadata.get(key, "") for key in ("eqopt_format", *_KINDS, "checksums"))
+    texts = (metadata.get(key, "") for key in ("eqopt_format", *KINDS, "checksums"))
     return str(zlib.crc32("".join(texts).encode()))
 
 
@@ -98,7 +97,7 @@ def opened(path: Path) -> Iterator[OpenFile]:
         with safe_open(path, framework="np") as file:
             metadata = file.metadata() or {}
             version = _version(path, metadata)
-            header = {x: json.loads(metadata[x]) for x in _KINDS if x in metadata}
+            header = {x: json.loads(metadata[x]) for x in KINDS if x in metadata}
             checksums = json.loads(metadata.get("checksums", "{}"))
 
             def get(name: str) -> np.ndarray:

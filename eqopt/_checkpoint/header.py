@@ -15,6 +15,8 @@ from .._typing import KeyPath, PyTree
 Header: TypeAlias = dict[str, dict[str, Any]]
 """For each kind of fact, such as `"classes"`, its value by the name of a path."""
 
+KINDS = "classes", "arrays", "numbers", "groups", "starts", "joined"
+
 
 def name_of(path: KeyPath) -> str:
     def part(key: Any) -> str:
@@ -65,9 +67,7 @@ def dtype_in(form: str) -> str:
 
 def describe(tree: PyTree) -> tuple[Header, dict[str, Any]]:
     """The header of `tree`, and its arrays by name."""
-    header: Header = {
-        kind: {} for kind in ("classes", "arrays", "numbers", "groups", "starts")
-    }
+    header: Header = {kind: {} for kind in KINDS}
     arrays = {}
 
     def visit(path: KeyPath, node: Any) -> bool:
@@ -77,8 +77,11 @@ def describe(tree: PyTree) -> tuple[Header, dict[str, Any]]:
         if is_quantized(node):
             static = (f for f in dataclasses.fields(node) if f.metadata.get("static"))
             header["groups"][name_of(path)] = [getattr(node, f.name) for f in static]
-        elif isinstance(node, AbstractCountedState) and node.start is not None:
-            header["starts"][name_of(path)] = list(node.start)
+        elif isinstance(node, AbstractCountedState):
+            if node.start is not None:
+                header["starts"][name_of(path)] = list(node.start)
+            if node.joined is not None:
+                header["joined"][name_of(path)] = [[*map(list, x)] for x in node.joined]
         return False
 
     for path, leaf in jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True):

@@ -130,6 +130,10 @@ def differences(header: Header, like: PyTree) -> list[str]:
         for kind in ("classes", "arrays")
         for name in wanted[kind] | header[kind]
         if header[kind].get(name) != wanted[kind].get(name)
+    ] + [
+        f"`{name or '(root)'}`: `Flatten` has joined other leaves in `like`"
+        for name, leaves in header.get("joined", {}).items()
+        if wanted["joined"].get(name, leaves) != leaves
     ]
 
 

@@ -82,6 +82,8 @@ def rebuilt(header: Header, arrays: dict[str, Any], like: PyTree) -> PyTree:
         if kind == Quantized.__name__:
             return Quantized(parts["codes"], parts["scales"], *header["groups"][name])
         if (cls := classes.get(kind)) and issubclass(cls, AbstractState):
+            if joined := header.get("joined", {}).get(name):
+                parts["joined"] = tuple(tuple(map(tuple, x)) for x in joined)
             return cls(**{f.name: parts.get(f.name) for f in dataclasses.fields(cls)})
         if cls:
             return cls(*map(parts.get, cls._fields))

@@ -106,7 +106,8 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
         waited = jnp.where(improves | is_cooling, 0, increment(state.plateau_count))
         reduces = (waited > 0) & (waited >= self.patience)
         scale = jnp.where(reduces, state.scale * self.factor, state.scale)
-        return ReduceOnPlateauState(
+        return dataclasses.replace(
+            state,
             scale=jnp.maximum(scale, self.min_scale),
             best_value=jnp.where(improves, mean, state.best_value),
             plateau_count=jnp.where(reduces, 0, waited),
@@ -114,7 +115,6 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
                 reduces, self.cooldown, jnp.maximum(state.cooldown_count - 1, 0)
             ),
             avg_value=jnp.zeros_like(mean),
-            count=state.count,
         )
 
     def transform(

@@ -170,6 +170,7 @@ def test_the_format_is_version_3(path):
         "arrays": dict.fromkeys(expected, "int32[]"),
         "groups": {},
         "starts": {},
+        "joined": {},
     }
 
 

@@ -112,14 +112,14 @@ def test_a_loader_with_a_state_is_restored_and_not_read_again(tmp_path, make, cr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("workers", [1, 0])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_loader_with_workers_resumes_with_any_number_of_them(tmp_path, workers):
     def loader(n):
         return seeded(partial(StatefulDataLoader, num_workers=n), Examples())
 
     with pytest.raises(Crash):
         seen(loader(1), tmp_path / "run", 7)
-    assert seen(loader(workers), tmp_path / "run") == seen(loader(0))
+    assert seen(loader(workers), tmp_path / "run") == seen(loader(1))
 
 
 def test_tensors_may_be_bfloat16_strided_or_need_a_gradient():

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 import eqopt
 from tests.helpers import assert_close, sampled
+from tests.releases import flax_names
 from tests.releases.record import AFTER, runs, train
 
 FILE = Path(__file__).with_name("version_2.safetensors")
@@ -39,3 +40,26 @@ def test_a_run_goes_on(name, loaded):
     model, _ = train(opt, run["model"], run["state"], AFTER)
     is_narrow = jax.tree.leaves(model)[0].dtype.itemsize == 2
     assert_close(model, run["later"], 2**-7 if is_narrow else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "afresh"),
+    [
+        ("Muon", ["table.embedding", "token"]),
+        ("SOAP", ["square.kernel", "table.embedding", "token", "wide.kernel"]),
+        ("Route", []),
+    ],
+)
+def test_only_the_leaves_that_are_read_anew_start_afresh(name, afresh, recwarn):
+    file = FILE.with_name("version_2_flax.safetensors")
+    opt, w = flax_names.optimizers()[name], flax_names.model()
+    run = eqopt.load(file, {"model": w, "state": opt.init(w)}, prefix=name)
+    assert [str(x.message).partition(" are ")[0] for x in recwarn] == (
+        [", ".join(f"`{leaf}`" for leaf in afresh)] if afresh else []
+    )
+    kept = [np.asarray(x).tobytes() for x in jax.tree.leaves(run)]
+    for key, x in load_file(file).items():
+        if key.startswith(name) and not any(leaf in key for leaf in afresh):
+            assert x.tobytes() in kept, key
+    w, _ = opt.step(w, run["model"], run["state"])
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(w))

@@ -91,13 +91,14 @@ def test_a_run_that_diverges_leaves_a_sound_checkpoint(tmp_path, validate):
     assert abs(best["model"]) < 1
 
 
-def test_a_plateau_is_one_of_the_validation_score():
-    opt = eqopt.Chain(SGD, eqopt.ReduceOnPlateau(0.5, patience=2))
+@pytest.mark.parametrize("wrap", [lambda opt: opt, eqopt.Flatten])
+def test_a_plateau_is_one_of_the_validation_score(wrap):
+    opt = wrap(eqopt.Chain(SGD, eqopt.ReduceOnPlateau(0.5, patience=2)))
     results = iter([3, 2, 2, 2, 1, 1, 1])
     options = dict(steps=14, validate=lambda w: next(results), validate_every=2)
     _, state, history = fit(jnp.negative, f32(0), opt, **options)
     assert history["plateau_scale"].tolist() == [1] * 8 + [0.5] * 6
-    assert state[1].scale == 0.25 and state[1].count == 14
+    assert eqopt.metrics(opt, state)["plateau_scale"] == 0.25
 
 
 def test_the_noise_of_minibatches_is_no_plateau():

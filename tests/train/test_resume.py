@@ -124,6 +124,7 @@ def test_another_run_is_refused_and_its_files_are_kept(fit, path, change, messag
     "opt",
     [
         optax.sgd,
+        lambda rate: optax.noisy_sgd(rate, key=0),
         lambda rate: optax.inject_hyperparams(optax.sgd)(rate),
         lambda rate: eqopt.SGD(lambda n: rate / (n + 1)),
         lambda rate: eqopt.SGD(eqopt.schedules.WarmupCosine(rate, 2, 20)),
@@ -202,6 +203,7 @@ def test_resume_false_starts_afresh(fit, path):
     [
         (ADAM, eqopt.Adam(0.01)),
         (eqopt.Freeze(ADAM, eqopt.select.path("bias")), eqopt.ApplyIfFinite(ADAM)),
+        (eqopt.Flatten(ADAM), eqopt.ApplyIfFinite(eqopt.Flatten(ADAM))),
         (optax.adam(0.1), eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), ADAM)),
         (eqopt.StochasticRounding(eqopt.CompressState(ADAM, "int8", min_size=4)), ADAM),
     ],

@@ -67,8 +67,14 @@ def judged(opt: AbstractOptimizer[Any], carry: Carry, score: float) -> Carry:
     def told(old: Any) -> Any:
         if not is_its_state(old) or not is_waiting(stage := next(stages)):
             return old
-        stage, state = dataclasses.replace(stage, accumulation_size=1), fetched(old)
+        stage = dataclasses.replace(stage, accumulation_size=1)
+        state = dataclasses.replace(fetched(old), start=None, joined=None)
         _, new = stage.update(jnp.zeros_like(state.scale), state, value=score)
-        return returned(dataclasses.replace(new, count=state.count), old)
+        return returned(
+            dataclasses.replace(
+                new, count=old.count, start=old.start, joined=old.joined
+            ),
+            old,
+        )
 
     return carry._replace(state=jax.tree.map(told, carry.state, is_leaf=is_its_state))

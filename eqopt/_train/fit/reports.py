@@ -16,7 +16,7 @@ import numpy as np
 from ..._inspect.eval_params import eval_params
 from ..._protocol.traits import within
 from ..carry import Carry
-from ..step import Logs
+from ..step import Logs, Trainer
 from .ending import has_open_window, windows_of
 from .faults import first_not_finite
 from .feed import Feed
@@ -33,7 +33,7 @@ def _is_true(answer: Any) -> bool:
     return answer is True
 
 
-def _number(tree: Any) -> float | None:
+def one_number(tree: Any) -> float | None:
     """The one number in `tree`, if that is all there is."""
     match [to_host(x) for x in jax.tree.leaves(tree)]:
         case [x] if x.size == 1 and x.dtype.kind not in "OSUc":
@@ -52,7 +52,7 @@ class Reports:
         is_over: Whether the callback or early stopping has ended the run.
     """
 
-    stepper: Stepper
+    stepper: Stepper[Trainer]
     feed: Feed
     journal: Journal
     start: Carry
@@ -158,7 +158,7 @@ class Reports:
 
     def _score(self, result: Any) -> float | None:
         """The first process's, so that all decide alike."""
-        score = _number(result if self.score is None else self.score(result))
+        score = one_number(result if self.score is None else self.score(result))
         if score is not None:
             return struct.unpack("d", bytes_from_all(struct.pack("d", score))[0])[0]
         if self.score is not None:

@@ -14,7 +14,7 @@ from ..._checkpoint.rebuild import rebuilt, stand_ins
 from ..._numerics.trees import leaves
 from ..._surgery.migrate import migrate
 from ..._typing import KeyPath
-from ..carry import Carry
+from ..carry import Carry, is_layers
 from ..step import Trainer
 from .bookmark import Place
 from .feed import Feed
@@ -52,7 +52,7 @@ def _shortened(feed: Feed, step: int, place: Place) -> list[str]:
 
 def _absent(found: Found, start: Carry) -> set[KeyPath]:
     """The paths of the weights that the checkpoint leaves out."""
-    prefix = () if start.layers is None else (jax.tree_util.SequenceKey(0),)
+    prefix = (jax.tree_util.SequenceKey(0),) if is_layers(start.layers) else ()
     names = header_at(found.header, "model")["arrays"]
     return {path for path in leaves(start.model) if name_of(prefix + path) not in names}
 

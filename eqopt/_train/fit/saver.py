@@ -59,19 +59,19 @@ class Saver:
     revision: tuple[Any, ...] = (0,)
     kept: Best = Best()
 
-    def prepare(self, stepper: Stepper) -> None:
+    def prepare(self, stepper: Stepper[Trainer]) -> None:
         """Compile what a save runs. After SIGTERM there may be no time for that."""
         if not stepper.is_small and self.bookmark.batch is not None:
             probe(stepper.trainer, stepper.wait(), self.bookmark.batch)
 
-    def offer_loss(self, stepper: Stepper, journal: Journal) -> None:
+    def offer_loss(self, stepper: Stepper[Trainer], journal: Journal) -> None:
         """Let the mean training loss since the last regular save compete for best."""
         stepper.catch_up()
         step = stepper.done
         journal.offer(Best(step, journal.mean_loss((step - 1) % self.every + 1)))
 
     def save(
-        self, stepper: Stepper, journal: Journal, final: Carry | None = None
+        self, stepper: Stepper[Trainer], journal: Journal, final: Carry | None = None
     ) -> None:
         """Write what is new.
 
@@ -142,7 +142,7 @@ class Saver:
             tree = found.read(contents(arrays, like.state))
         return Carry.of(eqx.combine(tree["model"], like.joined), tree["state"])
 
-    def _check_sound(self, stepper: Stepper, carry: Carry) -> None:
+    def _check_sound(self, stepper: Stepper[Trainer], carry: Carry) -> None:
         model, start = carry.joined, self.start.joined
         fault = first_not_finite(model, model, start)
         # A state may log a NaN, or hold one that a guard will drop: see what it does.

@@ -73,7 +73,8 @@ def changed_schedules(old: dict[str, Any], opt: AbstractOptimizer[Any]) -> list[
 
 def _summary(x: Any) -> float:
     """A number's value, or one number for an array."""
-    is_number = np.size(x) == 1 and jnp.isdtype(x.dtype, ("integral", "real floating"))
+    is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.floating))
+    is_number = is_real and np.size(x) == 1
     return float(np.asarray(x).item() if is_number else sketch_of([x])[0, 0])
 
 

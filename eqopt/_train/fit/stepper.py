@@ -6,7 +6,7 @@ one program serves every length, and where a run is cut does not change its bits
 
 import functools
 import time
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import equinox as eqx
 import jax
@@ -19,7 +19,8 @@ from ..._numerics.memory import copied
 from ..._numerics.packed import Packed, pack
 from ..._typing import PyTree
 from ..carry import Carry
-from ..step import Trainer
+from ..microbatches import Inputs
+from ..step import Logs, Stepped
 from .history import History
 from .processes import to_host
 
@@ -85,7 +86,19 @@ def _nbytes(packed: Packed) -> int:
     return sum(x.nbytes for x in packed.arrays)
 
 
-class Stepper:
+class Trains(Protocol):
+    """What a `Stepper` needs of a `Trainer`. A sweep has several runs behind it."""
+
+    def inputs(self, args: tuple[Any, ...], index: Any) -> Inputs: ...
+    def current(self, carry: Carry, batch: Any, data: Any) -> Any: ...
+    def step(self, carry: Carry, inputs: Inputs, extra: dict[str, Any]) -> Stepped: ...
+    def logs(self, before: PyTree, after: Stepped) -> Logs: ...
+
+
+T = TypeVar("T", bound=Trains)
+
+
+class Stepper(Generic[T]):
     """Owns a model and its state, which it donates, and steps them on each batch.
 
     Attributes:
@@ -95,12 +108,12 @@ class Stepper:
     """
 
     def __init__(
-        self, trainer: Trainer, carry: Carry, history: History, done: int, span: int
+        self, trainer: T, carry: Carry, history: History, done: int, span: int
     ):
         """`span` is how many steps usually pass between calls of `wait`."""
         self.done: int = done
         self.history: History = history
-        self.trainer: Trainer = trainer
+        self.trainer: T = trainer
         self._trainer, self._carry = pack(trainer), pack(carry)
         self.is_small: bool = _nbytes(self._carry) <= _MAX_BYTES
         # Processes would have to agree on the length of each call.
@@ -162,7 +175,7 @@ class Stepper:
             return None
 
         @eqx.filter_jit
-        def gradient(own: Trainer, carry: Carry, args: Any, index: Any) -> PyTree:
+        def gradient(own: T, carry: Carry, args: Any, index: Any) -> PyTree:
             return own.step(carry, own.inputs(args, index), {}).grad
 
         index = np.array(self.done - 1, np.uint32)
