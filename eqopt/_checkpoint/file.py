@@ -62,7 +62,7 @@ class OpenFile(NamedTuple):
     has_note: bool
 
     def read(self, like: PyTree, prefix: str | None = None) -> PyTree:
-        saved = self.saved if prefix is None else part_of(self.saved, prefix, like)
+        saved = self.saved if prefix is None else part_of(self.saved, prefix)
         if self.version == _VERSIONS[-1]:
             return read(saved, like)
         earlier = v1.read if self.version == v1.VERSION else read_version_2

@@ -43,11 +43,13 @@ class Saved(NamedTuple):
     Attributes:
         source: Where it is, for messages.
         get: Reads one array, by name.
+        is_part: Whether what falls in the holes of `like` is to be left out.
     """
 
     source: str
     header: Header
     get: Callable[[str], np.ndarray]
+    is_part: bool = False
 
 
 def header_at(header: Header, prefix: str) -> Header:
@@ -62,8 +64,8 @@ def header_at(header: Header, prefix: str) -> Header:
     }
 
 
-def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
-    """The tree at `prefix`, without what falls in the holes of `like`."""
+def part_of(saved: Saved, prefix: str) -> Saved:
+    """The tree at `prefix`."""
     header = header_at(saved.header, prefix)
     if not any(header.values()):
         names = (name for facts in saved.header.values() for name in facts)
@@ -72,6 +74,14 @@ def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
             f"`prefix` is {prefix!r}, but {saved.source} has nothing there. Its paths "
             f"begin with {', '.join(map(repr, tops[:8]))}."
         )
+
+    def get(name: str) -> np.ndarray:
+        return saved.get(".".join(filter(None, (prefix, name))))
+
+    return Saved(saved.source, header, get, is_part=True)
+
+
+def _outside_holes(header: Header, like: PyTree) -> Header:
     holes = {
         name_of(at) for at, x in jax.tree.leaves_with_path(like, is_none) if x is None
     }
@@ -80,15 +90,10 @@ def part_of(saved: Saved, prefix: str, like: PyTree) -> Saved:
         parts = name.split(".")
         return holes.isdisjoint(".".join(parts[: n + 1]) for n in range(len(parts)))
 
-    wanted = {
+    return {
         kind: {name: x for name, x in facts.items() if is_wanted(name)}
         for kind, facts in header.items()
     }
-    return Saved(
-        saved.source,
-        wanted,
-        lambda name: saved.get(".".join(filter(None, (prefix, name)))),
-    )
 
 
 def as_saved(header: Header, like: PyTree) -> PyTree:
@@ -167,4 +172,5 @@ def read(saved: Saved, like: PyTree) -> PyTree:
             return decode(name, saved.get(name), x)
         return parse_number(numbers[name]) if is_number(x) and name in numbers else x
 
-    return jax.tree.map_with_path(leaf, fitted(saved.source, saved.header, like))
+    header = _outside_holes(saved.header, like) if saved.is_part else saved.header
+    return jax.tree.map_with_path(leaf, fitted(saved.source, header, like))

@@ -228,4 +228,4 @@ def reread(
     def get(name: str) -> np.ndarray:
         return found.arrays[name] if name in found.arrays else saved.get(name)
 
-    return Saved(saved.source, header | {"arrays": arrays, "starts": starts}, get)
+    return saved._replace(header=header | {"arrays": arrays, "starts": starts}, get=get)

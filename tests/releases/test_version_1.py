@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -24,6 +25,8 @@ COUPLED = {
 }
 # Version 1 read a stack of bare scales as one matrix.
 OLD_READING = {eqopt.select.path("stack.scale", required=False): 0}
+# Nor did it go by the name `scale`. A user says so with a `View` in each optimizer.
+without_names = mock.patch("eqopt._model.layers.by_name", lambda *_: None)
 
 
 def load(read):
@@ -37,7 +40,8 @@ def load(read):
 
 @pytest.fixture(scope="module")
 def loaded():
-    return load(lambda opt: eqopt.Stacked(opt, OLD_READING))
+    with without_names:
+        return load(lambda opt: eqopt.Stacked(opt, OLD_READING))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +83,8 @@ def test_summaries_are_converted_and_moments_follow_their_leaf(reread):
 def test_a_run_of_version_1_goes_on(name, loaded):
     (opt, _), run = runs()[name], loaded[name]
     opt = eqopt.Stacked(opt, OLD_READING)
-    model, _ = train(opt, run["model"], run["state"], AFTER)
+    with without_names:
+        model, _ = train(opt, run["model"], run["state"], AFTER)
     later, is_narrow = run["later"], jax.tree.leaves(model)[0].dtype.itemsize == 2
     if name in COUPLED:
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(model))
