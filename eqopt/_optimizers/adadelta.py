@@ -60,7 +60,7 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
 
     Args:
         learning_rate: The paper's is 1. With `None`, as in Optax, the result is $u$
-            itself, which points uphill: a `ScaleByLearningRate` must follow.
+            itself, for a `ScaleByLearningRate` to follow.
         rho: $\rho$, the decay of both averages.
         eps: $\epsilon$, which keeps the divisor from zero.
         weight_decay: An L2 penalty: $\lambda w$ is added to $g$ first.
@@ -76,6 +76,14 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
     eps: NonNegative = 1e-6
     weight_decay: NonNegative = 0.0
     weight_decay_mask: Mask = mask_field()
+
+    @property
+    def descends(self) -> bool:
+        return self.learning_rate is not None
+
+    @property
+    def gives_step(self) -> bool:
+        return self.descends
 
     @property
     def mask(self) -> Mask:

@@ -35,8 +35,8 @@ class PolyakSGD(AbstractTreeRule[CountState]):
             smaller one gives a longer step.
         f_min: A lower bound on the loss.
         eps: $\epsilon$.
-        variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"` it
-            gives one uphill.
+        variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"`,
+            which is Optax's default, it gives one uphill.
         weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
         mask: The leaves that decay; by default all.
 
@@ -51,7 +51,7 @@ class PolyakSGD(AbstractTreeRule[CountState]):
     scaling: NonNegative = 1.0
     f_min: Hyper = 0.0
     eps: NonNegative = 0.0
-    variant: Literal["sps", "sps+"] = eqx.field(default="sps", static=True)
+    variant: Literal["sps", "sps+"] = eqx.field(default="sps+", static=True)
     _: KW_ONLY
     weight_decay: NonNegative = 0.0
     mask: Mask = mask_field()

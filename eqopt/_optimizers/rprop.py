@@ -41,6 +41,14 @@ class AbstractRprop(AbstractLeafwise[RpropState]):
     bounds_gradients: ClassVar[bool] = False
     reads_age: ClassVar[bool] = False
 
+    def __check_init__(self) -> None:
+        if callable(self.learning_rate):
+            raise ValueError(
+                f"{type(self).__name__}: `learning_rate` is only the first step size, "
+                "so a schedule would do nothing. Give a number, or schedule "
+                "`max_step_size`."
+            )
+
     def init_leaf(self, param: Array) -> RpropState:
         sizes = componentwise(lambda x: jnp.full_like(x, self.learning_rate), param)
         return RpropState(sizes, jnp.zeros_like(param))

@@ -94,3 +94,20 @@ def test_the_average_of_schedule_free_keeps_moving():
     w, state = idle(opt, w, opt.init(w), 100_000)
     w, state = idle(opt, *opt.step(f32(-0.005), w, state), 99_999)
     assert_close(eqopt.eval_params(opt, state, w), 1.0025, 5e-6)
+
+
+def test_adadelta_without_a_rate_is_only_a_direction():
+    with pytest.raises(ValueError, match="Maximize"):
+        eqopt.run(jnp.sum, jnp.ones(2), eqopt.Adadelta(), steps=1)
+    opt = Chain(eqopt.Adadelta(), eqopt.ScaleByLearningRate(1.0))
+    assert (eqopt.run(jnp.sum, jnp.ones(2), opt, steps=1)[0] < 1).all()
+
+
+def test_polyak_does_not_climb_to_its_bound():
+    w, *_ = eqopt.run(lambda w: w**2 - 100, f32(1), eqopt.PolyakSGD(), steps=3)
+    assert w == 1
+
+
+def test_rprop_refuses_a_schedule_that_it_would_ignore():
+    with pytest.raises(ValueError, match="first step size"):
+        eqopt.Rprop(s.WarmupCosine(0.1, 10, 100))
