@@ -1,4 +1,4 @@
-"""What the rules share that learn their rate from an estimated distance."""
+"""What D-Adaptation and Prodigy share: Adam, scaled by an estimated distance."""
 
 from typing import Any, ClassVar, TypeVar
 
@@ -13,21 +13,13 @@ from .._typing import PyTree
 from ..extend import (
     AbstractCountedState,
     AbstractTreeRule,
-    Context,
     Params,
     debias,
-    each,
     real_zeros_like,
     zeros_like,
 )
 
 Counted = TypeVar("Counted", bound=AbstractCountedState)
-
-
-def first_weights(kept: Params, context: Context) -> Params:
-    """The weights before their first step, which may have been loaded since `init`."""
-    olds = kept, context.weights, context.ages
-    return each(lambda w0, w, t: jnp.where(t == 1, w, w0), *olds)
 
 
 class AbstractDistanceAdam(AbstractTreeRule[Counted]):

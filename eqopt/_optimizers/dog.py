@@ -1,5 +1,6 @@
 """Gradient descent whose rate is a distance travelled over the gradients seen."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
@@ -8,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from wadler_lindig import AbstractDoc, pdoc
 
 from .._fields.checked import Number, resolve_schedules
+from .._numerics.rarely import rarely
 from .._numerics.scalars import saturated, scalar, total
 from .._typing import PyTree
 from ..extend import (
@@ -31,24 +33,41 @@ from ..extend import (
     sqrt,
     zero_count,
 )
-from ._distance import first_weights
 
 
 def _travelled(
-    kept: Params, farthest: Array, rate: Any, context: Context
+    kept: Params,
+    farthest: Array,
+    rate: Any,
+    context: Context,
+    at_first: Callable[[Params], Array] | None = None,
 ) -> tuple[Params, Array]:
     """The weights that distance is measured from, and the largest distance so far.
 
     A step is at most `rate * farthest` long. Weights that are well beyond its reach
     were edited, so distance is measured from them, and grows as by a usual step.
+    `at_first(weights)` takes the place of `farthest` on the first step.
     """
-    first, weights = first_weights(kept, context), context.weights
-    distance = sqrt(total(lambda w, w0: abs2(w - w0), weights, first))
-    reach = farthest * (1 + jnp.maximum(rate, 1))
-    is_edited = (farthest > 0) & (distance > 1.5 * reach)
-    first = each(lambda w0, w: jnp.where(is_edited, w, w0), first, weights)
-    distance = jnp.where(is_edited, farthest * (1 + context.t**-0.5), distance)
-    return first, jnp.maximum(farthest, distance)
+
+    def measured(start: Params, farthest: Array) -> tuple[Array, Array]:
+        distance = sqrt(total(lambda w, w0: abs2(w - w0), context.weights, start))
+        reach = farthest * (1 + jnp.maximum(rate, 1))
+        return jnp.maximum(farthest, distance), (farthest > 0) & (
+            distance > 1.5 * reach
+        )
+
+    def restarted() -> tuple[Params, Array]:
+        weights, known = context.weights, farthest
+        if at_first is not None:
+            known = jnp.where(context.count == 0, at_first(weights), farthest)
+        start = each(jnp.where, is_first, weights, kept)
+        distance, is_edited = measured(start, known)
+        start = each(lambda w0, w: jnp.where(is_edited, w, w0), start, weights)
+        return start, jnp.where(is_edited, known * (1 + context.t**-0.5), distance)
+
+    is_first = each(lambda t: t == 1, context.ages)
+    distance, is_edited = measured(kept, farthest)
+    return rarely((is_first, is_edited), restarted, (kept, distance))
 
 
 def _penalized(grads: Updates, context: Context) -> Updates:
@@ -143,12 +162,12 @@ class DoG(AbstractTreeRule[DoGState]):
         self, grads: Updates, state: DoGState, context: Context
     ) -> tuple[PyTree, DoGState]:
         grads = _penalized(grads, context)
-        is_first = state.count == 0
-        distance = jnp.where(
-            is_first, self._first_distance(context.weights), state.max_dist
-        )
         first, distance = _travelled(
-            state.init_params, distance, self.learning_rate, context
+            state.init_params,
+            state.max_dist,
+            self.learning_rate,
+            context,
+            self._first_distance,
         )
         size = norm(grads)
         root = norm([sqrt(state.sum_sq_norm_grads + self.eps), size])

@@ -14,9 +14,10 @@ from ..extend import (
     Precise,
     Step,
     abs2,
+    divide,
     mask_field,
 )
-from ._formulas import as_step, capped_sum, coupled, divide_with_eps
+from ._formulas import as_step, capped_sum, coupled
 
 
 class MADGRADState(AbstractCountedState):
@@ -83,8 +84,9 @@ class MADGRAD(AbstractRule[MADGRADState]):
         s = state.s + gamma * grad
         back = jnp.where(state.grad_sum_sq > 0, state.x0 - leaf.param, state.x0)
         back = jnp.where(state.grad_sum_sq == 0, 0, back)
-        ahead = back - divide_with_eps(s, _cbrt(total), self.eps)
-        update = (1 - self.momentum) * ahead
+        size = _cbrt(total) + self.eps
+        # It ends in a division, so that XLA stores it for both of its uses.
+        update = divide((1 - self.momentum) * (back * size - s), size)
         return as_step(update, self.learning_rate), MADGRADState(
             -total, s, back - update
         )

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from .._fields.checked import Number, Schedule
 from .._numerics.arithmetic import bounded
+from .._numerics.rarely import rarely
 from .._numerics.scalars import bounded_total, inner_product, saturated, total
 from .._typing import PyTree
 from ..extend import (
@@ -15,6 +16,7 @@ from ..extend import (
     InitContext,
     Mask,
     NonNegative,
+    Params,
     Positive,
     Precise,
     Sensitive,
@@ -27,7 +29,7 @@ from ..extend import (
     mask_field,
     sqrt,
 )
-from ._distance import AbstractDistanceAdam, first_weights
+from ._distance import AbstractDistanceAdam
 
 
 class ProdigyState(AbstractCountedState):
@@ -39,6 +41,14 @@ class ProdigyState(AbstractCountedState):
     params0: Precise
     estim_lr: Shared[Float[Array, ""]]
     numerator_weighted: Shared[Float[Array, ""]]
+
+
+def _first_weights(kept: Params, context: Context) -> Params:
+    """The weights before their first step, which may have been loaded since `init`."""
+    is_first = each(lambda t: t == 1, context.ages)
+    return rarely(
+        is_first, lambda: each(jnp.where, is_first, context.weights, kept), kept
+    )
 
 
 class Prodigy(AbstractDistanceAdam[ProdigyState]):
@@ -103,7 +113,7 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         (b1, b2), d = self._betas(state.count), state.estim_lr
         b3 = b2**0.5 if self.beta3 is None else self.beta3
         rate, growth = self._rate(d, state.count, context.t), d / self.estim_lr0
-        first = first_weights(state.params0, context)
+        first = _first_weights(state.params0, context)
         past = bounded_total(agreement, grads, first, context.weights)
         grads = each(bounded, grads)
         numerator = b3 * state.numerator_weighted + growth * rate * past

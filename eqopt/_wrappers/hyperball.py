@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from .._fields.checked import is_zero
 from .._numerics.arithmetic import bounded
+from .._numerics.rarely import rarely
 from .._numerics.trees import unzip
 from ..extend import (
     AbstractState,
@@ -24,6 +25,7 @@ from ..extend import (
     each,
     sqrt,
     views_field,
+    widen,
 )
 from ._steps import direction_to
 
@@ -43,11 +45,17 @@ def _norms(x: Array, layout: Layout) -> Array:
 
 
 @eqx.filter_jit  # so that it is traced once for each shape
-def _measured(step: Step, weight: Array, radius: Array, layout: Layout) -> Array:
-    """A matrix of zeros that takes no step may be frozen, and so waits."""
-    size = _norms(weight, layout)
-    waits = (size == 0) & (_norms(bounded(step.direction, power=2.5), layout) == 0)
-    return jnp.where((radius < 0) & ~waits, size, radius)
+def _measured(
+    grad: Array | None, weight: Array, radius: Array, layout: Layout
+) -> Array:
+    """A matrix of zeros with a gradient of zero may be frozen, and so waits."""
+
+    def measure() -> Array:
+        size = _norms(weight, layout)
+        is_idle = grad is None or layout.totals(abs(widen(grad))) == 0
+        return jnp.where((radius < 0) & ~((size == 0) & is_idle), size, radius)
+
+    return rarely(radius < 0, measure, radius)
 
 
 @eqx.filter_jit
@@ -109,14 +117,14 @@ class Hyperball(AbstractWrapper[HyperballState]):
         self, grads: Updates, state: HyperballState, context: WrapperContext
     ) -> tuple[Outcome, HyperballState]:
         def revise(
-            weight: Array, step: Step | None, radius: Any, layout: Layout
+            weight: Array, step: Step | None, grad: Any, radius: Any, layout: Layout
         ) -> Any:
             if step is None or radius is None:
                 return step, radius
-            radius = _measured(step, weight, radius, layout)
+            radius = _measured(grad, weight, radius, layout)
             return _on_sphere(step, weight, radius, layout), radius
 
         weights, outcome = context.weights, context.run(grads)
-        new = each(revise, weights, outcome.steps, state.radius, context.layouts)
+        new = each(revise, weights, outcome.steps, grads, state.radius, context.layouts)
         steps, radius = unzip(new, weights)
         return outcome.with_steps(steps), HyperballState(radius, outcome.inner_state)

@@ -47,10 +47,9 @@ WRAPPED = {
 }
 
 
-@pytest.mark.parametrize("mask", [EARLY, ROWS], ids=["layers", "rows"])
 @pytest.mark.parametrize("name", WRAPPED)
-def test_an_unfrozen_part_takes_steps_of_the_rate(name, mask):
-    frozen, free = WRAPPED[name](mask), WRAPPED[name](False)
+def test_an_unfrozen_part_takes_steps_of_the_rate(name):
+    frozen, free = WRAPPED[name](EARLY | ROWS), WRAPPED[name](False)
     _, state = repeat(frozen, ONES, MODEL, frozen.init(MODEL), 5000)
     w, _ = repeat(free, ONES, MODEL, migrate(state, free.init(MODEL)), 20)
     assert_moved(w, MODEL, 20)
