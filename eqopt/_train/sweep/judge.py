@@ -14,7 +14,7 @@ from ..carry import Carry
 from ..fit.ending import has_open_window
 from ..fit.faults import first_not_finite
 from ..fit.processes import to_host
-from ..fit.reports import _number
+from ..fit.reports import one_number
 from ..flush import flushed
 from ..step import Logs, Trainer
 from .data import Data, loss_on
@@ -70,7 +70,7 @@ class Judge:
         if self.validate is None:
             return Outcome(losses, self._recent_losses(trainer, final, len(losses)))
         result = jax.tree.map(lambda x: np.array(to_host(x)), self.validate(model))
-        mark = _number(result if self.score is None else self.score(result))
+        mark = one_number(result if self.score is None else self.score(result))
         if mark is None and self.score is not None:
             raise TypeError("`score` must return one number, which is to be lowered.")
         if mark is None:
