@@ -31,6 +31,7 @@ from ._inspect.describe import describe as describe
 from ._inspect.eval_params import eval_params as eval_params
 from ._inspect.loss_scale import loss_scale as loss_scale
 from ._inspect.metrics import metrics as metrics
+from ._inspect.plot import plot as plot
 from ._inspect.sample_params import sample_params as sample_params
 from ._model.views import View as View
 from ._optax.bridge import from_optax as from_optax
@@ -129,6 +130,7 @@ from ._precision.stochastic_rounding import StochasticRounding as StochasticRoun
 from ._protocol.optimizer import AbstractOptimizer as AbstractOptimizer
 from ._protocol.state import AbstractCountedState as AbstractCountedState
 from ._protocol.step import Step as Step
+from ._recipe.default import default_recipe as default_recipe
 from ._solve.gauss_newton import GaussNewton as GaussNewton
 from ._solve.lbfgs import LBFGS as LBFGS
 from ._solve.pointwise import pointwise as pointwise
@@ -144,6 +146,8 @@ from ._train.make_step import make_step as make_step
 from ._train.reading import trace_layout as trace_layout
 from ._train.run import run as run
 from ._train.step_memory import step_memory as step_memory
+from ._train.sweep.result import Sweep as Sweep
+from ._train.sweep.sweep import sweep as sweep
 from ._transforms.block import ClipByBlockRms as ClipByBlockRms
 from ._transforms.block import ScaleByParamBlockNorm as ScaleByParamBlockNorm
 from ._transforms.block import ScaleByParamBlockRms as ScaleByParamBlockRms
