@@ -20,6 +20,7 @@ from .._model.masks import Mask, mask_field
 from .._model.views import Views, views_field
 from .._numerics.arithmetic import bounded
 from .._numerics.arrays import cast_like, working_dtype, zeros_like
+from .._numerics.batched import anywhere
 from .._numerics.random import split_key
 from .._numerics.trees import is_none, leaves, only, without
 from .._optax.bridge import as_optimizer
@@ -40,8 +41,6 @@ from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .context import Context
 from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
 from .leaf import AbstractByLeaf, Leaf, gather, matrix_ages, scatter
-
-_STACK = "matrices"
 
 
 class AbstractMatrixState(AbstractCountedState):
@@ -81,7 +80,7 @@ class Matrix(NamedTuple):
 def refreshed(is_due: Bool[Array, ""], compute: Callable[[], Tree], old: Tree) -> Tree:
     """For use in a rule: `compute()` if it is due and comes out finite, or else `old`.
 
-    The branch is taken for a whole stack at once, since a `cond` for each of its
+    The branch is taken for a whole stack, and a whole sweep, at once, since a `cond` for each of its
     matrices would turn into computing both sides.
     """
 
@@ -93,7 +92,7 @@ def refreshed(is_due: Bool[Array, ""], compute: Callable[[], Tree], old: Tree) -
             lambda x, y: jnp.where(is_good, cast_like(x, y), y), new, old
         )
 
-    return lax.cond(lax.psum(is_due.astype(int), _STACK) > 0, attempt, lambda: old)
+    return lax.cond(anywhere(is_due), attempt, lambda: old)
 
 
 class _Scaled(eqx.Module):
@@ -390,7 +389,7 @@ def _solve(
         for view, work in zip(views, works, strict=True):
             inputs = tuple(view.to_matrices(neutral(x, mesh)) for x in work.inputs)
             passing.append((inputs, jnp.repeat(work.t, view.count // work.t.size)))
-        each = jax.vmap(one, (None, 0, 0), axis_name=_STACK)
+        each = jax.vmap(one, (None, 0, 0))
         directions, kept = stacked(each, shared, passing, [w.summaries for w in works])
         return [
             (neutral(view.from_matrices(direction), mesh), summaries)

@@ -28,8 +28,11 @@ JOINED = Label(-1, -1)
 
 
 class Factor(NamedTuple):
+    """A reshape drops one of size 1, unless it `is_shard`: one device's single head."""
+
     size: int
     label: Label | None = None
+    is_shard: bool = False
 
 
 Axis: TypeAlias = tuple[Factor, ...]
@@ -65,7 +68,7 @@ def broadcast(origins: Origins, shape: Shape, to: Sequence[int]) -> Origins:
 
 
 def resized(origins: Origins, shape: Shape) -> Origins | None:
-    """After a slice, a pad or a shard; `None` if that cuts across joined axes."""
+    """After a slice or a pad; `None` if that cuts across joined axes."""
     new = []
     for axis, size in zip(origins, shape, strict=True):
         first, *rest = axis or (Factor(1),)
@@ -79,8 +82,22 @@ def resized(origins: Origins, shape: Shape) -> Origins | None:
     return tuple(new)
 
 
+def sharded(origins: Origins, shape: Shape) -> Origins | None:
+    """On entering or leaving a `shard_map`."""
+    new = resized(origins, shape)
+    return new and tuple(
+        (now[0]._replace(is_shard=True), *now[1:]) if size_of(was) != size else now
+        for was, now, size in zip(origins, new, shape, strict=True)
+    )
+
+
 def _reshaped(origins: Origins, shape: Shape) -> Origins | None:
-    left = [x for axis in reversed(origins) for x in reversed(axis) if x.size != 1]
+    left = [
+        x
+        for axis in reversed(origins)
+        for x in reversed(axis)
+        if x.size != 1 or x.is_shard
+    ]
     new = []
     for size in shape:
         axis = []

@@ -135,7 +135,7 @@ class _Walk:
         jaxpr = _opened(program)
         # Inside a `shard_map` the arrays are smaller.
         known = {
-            var: self.resized(x, _shape(var))
+            var: self.sharded(x, _shape(var))
             for var, x in zip(jaxpr.invars, given, strict=True)
         }
 
@@ -183,7 +183,7 @@ class _Walk:
             case _ if name.startswith(("scatter", "dynamic_update_slice")):
                 return [self.merged([values[0], *self.opaque(values[1:], shapes)])]
         if (callee := _callee(eqn)) is not None:
-            return list(map(self.resized, self.run(callee, values), shapes))
+            return list(map(self.sharded, self.run(callee, values), shapes))
         if shapes == [_shape(var) for var in eqn.invars]:  # a cast, `tanh`, a barrier
             return values
         return self.opaque(values, shapes)
@@ -205,10 +205,10 @@ class _Walk:
     def moved(self, eqn: JaxprEqn, value: _Value, shape: Shape) -> _Value:
         return self.rearranged(value, shape, lambda x: ax.moved(eqn, x, shape))
 
-    def resized(self, value: _Value, shape: Shape) -> _Value:
+    def sharded(self, value: _Value, shape: Shape) -> _Value:
         if tuple(map(ax.size_of, value.origins)) == shape:
             return value
-        return self.rearranged(value, shape, lambda x: ax.resized(x, shape))
+        return self.rearranged(value, shape, lambda x: ax.sharded(x, shape))
 
     def stretched(self, value: _Value, shape: Shape) -> _Value:
         """An operand that is a scalar, or has axes of size 1, in the result's shape."""
@@ -276,7 +276,7 @@ class _Walk:
 
     def whole(self, factor: Factor) -> Label | None:
         """The factor's label, if it is all of an axis that is longer than 1."""
-        size, label = factor
+        size, label, _ = factor
         if label is None or label == ax.JOINED or size == 1:
             return None
         return label if self.weights[label.weight].shape[label.axis] == size else None

@@ -14,7 +14,7 @@ from .layers import TRACE_IT, Reading, as_reading
 from .layout import Layout, natural_layouts
 from .lining import inverse
 from .masks import AbstractSelector, as_mask, chosen
-from .places import Axes
+from .places import Axes, others
 
 
 class View(AbstractChecked):
@@ -79,9 +79,10 @@ def views_field() -> Any:
     return eqx.field(default=(), static=True, converter=_as_views)
 
 
-def _overridden(layout: Layout, view: View, path: KeyPath, order: Axes) -> Layout:
-    """A view names the axes of the stored weight, which `layout` has in `order`."""
+def _overridden(layout: Layout, view: View, path: KeyPath, reading: Reading) -> Layout:
+    """A view names the axes as they are stored, and `layout` as the stages see them."""
     shape, stacked, ndim = layout.shape, layout.stacked, len(layout.shape)
+    order = reading.orders.get(path, tuple(range(ndim)))
 
     def misfit(problem: str, advice: str = "Change the view") -> ValueError:
         stored = tuple(shape[axis] for axis in inverse(order))
@@ -102,7 +103,7 @@ def _overridden(layout: Layout, view: View, path: KeyPath, order: Axes) -> Layou
         )
     rows, columns = (tuple(order.index(a % ndim) for a in x) for x in (rows, columns))
     if rows or columns:
-        rest = tuple(a for a in range(stacked, ndim) if a not in rows + columns)
+        rest = others(ndim, reading.seen_places[path].stack, rows, columns)
         rows, columns = rows or rest, columns or rest
         if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
             raise misfit("rows and columns each need axes of their own")
@@ -155,8 +156,7 @@ def layouts(views: Views, params: PyTree, model: PyTree) -> dict[KeyPath, Layout
         if view is None:
             del found[path]
         elif _applies(mask, layout, path, reading):
-            order = reading.orders.get(path, tuple(range(len(layout.shape))))
-            found[path] = _overridden(layout, view, path, order)
+            found[path] = _overridden(layout, view, path, reading)
     return found
 
 

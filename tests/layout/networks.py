@@ -182,3 +182,11 @@ def unbuilt(form, model, like):
 def trained_transformer(form, name):
     found = trained(form, RECIPES[name], transformer(), transformer(4), TOKENS)
     return unbuilt(form, found, transformer())
+
+
+@functools.cache
+def expected(name):
+    """The transformer's weights, trained in Equinox's layers."""
+    found = trained_transformer(LISTED, name)
+    assert all(abs(found[k] - x).max() > 1e-4 for k, x in transformer().items())
+    return found

@@ -1,7 +1,5 @@
 """A model takes the same steps however it is written. Flax's are among the clients."""
 
-import functools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,22 +12,15 @@ from tests.layout import networks as nets
 from tests.layout.networks import KEY, RECIPES, Form, draw, linear
 
 
-@functools.cache
-def expected(name):
-    found = nets.trained_transformer(nets.LISTED, name)
-    assert all(abs(found[k] - x).max() > 1e-4 for k, x in nets.transformer().items())
-    return found
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_transformer_in_a_scanned_dict(name):
-    assert_close(nets.trained_transformer(nets.BARE, name), expected(name), 1e-5)
+    assert_close(nets.trained_transformer(nets.BARE, name), nets.expected(name), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["Muon", "LAMB", "MuP"])
 def test_a_transformer_whose_layers_are_the_second_axis(name):
     found = nets.trained_transformer(nets.LAYERS_SECOND, name)
-    assert_close(found, expected(name), 1e-5)
+    assert_close(found, nets.expected(name), 1e-5)
 
 
 def same_steps(forms, name, weights, base, batch):
