@@ -20,14 +20,22 @@ BENCHMARKS = [
     "matrix",
     "precision",
     "precision_loss",
+    "memory",
     "race",
+    "race_transformer",
+    "sweep_speed",
     "loops",
     "watching",
     "solvers",
 ]
 CORE = [
-    "tests/clients",
+    "tests/clients/test_diffrax.py",
+    "tests/clients/test_flax.py",
+    "tests/clients/test_numpyro.py",
+    "tests/clients/test_optimistix.py",
     "tests/combinators",
+    "tests/defaults/test_rounding.py",
+    "tests/defaults/test_shards.py",
     "tests/core",
     "tests/optimizers/test_sgd_adam.py",
     "tests/test_compat.py",
@@ -71,6 +79,20 @@ def oldest(session: nox.Session) -> None:
     pins = tuple(x.replace(">=", "==") for x in PROJECT["project"]["dependencies"])
     install(session, "test", "clients", pins=pins)
     session.run(*PYTEST, *(session.posargs or CORE))
+
+
+@nox.session(python="3.11")
+def clients(session: nox.Session) -> None:
+    """Run the tests with Flax, Haliax and other libraries, on a JAX that they take."""
+    install(session, "test", "clients")
+    session.run(*PYTEST, "tests/clients", *session.posargs)
+
+
+@nox.session(python="3.11", venv_backend="virtualenv")
+def loaders(session: nox.Session) -> None:
+    """Resume `fit` on real loaders of PyTorch, torchdata and Grain."""
+    install(session, "test", "loaders")
+    session.run("pytest", "-q", "tests/loaders", *session.posargs)
 
 
 @nox.session
@@ -155,5 +177,6 @@ def references(session: nox.Session) -> None:
     )
     session.run("python", "tests/references/record.py")
     session.run("python", "tests/references/record_torchjd.py")
+    session.run("python", "tests/references/record_pytorch.py")
     clones = session.posargs or [session.create_tmp()]
     session.run("python", "tests/references/record_pretraining.py", *clones)

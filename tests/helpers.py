@@ -81,7 +81,7 @@ def run(opt, params, grads, state=None, **extra):
     """Step through a list of gradients. Returns the weights and the state."""
     state = opt.init(params) if state is None else state
     for grad in grads:
-        params, state = opt.step(grad, params, state, **extra)
+        params, state = opt.step(grad, params, state, conjugate=False, **extra)
     return params, state
 
 

@@ -16,8 +16,6 @@ MAIN = 1, 4, 5, 7, 9, 10, 11, 12
 # One of each base meets the other points too. The rest do so in a sample.
 BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
 REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
-# Point 11 stills a run by zeroing its gradients, but DoG's decay is one more gradient.
-INSTEAD = {("DoG", 11): eqopt.replace(OPTIMIZERS["DoG"], weight_decay=0.0)}
 
 
 def required(name, point):
@@ -29,8 +27,7 @@ SAMPLE = sampled(list(itertools.product(OPTIMIZERS, POINTS)), 30, required)
 
 @pytest.mark.parametrize(("name", "point"), SAMPLE)
 def test_contract(name, point):
-    opt = INSTEAD.get((name, point), OPTIMIZERS[name])
-    refused = eqopt.testing.check_optimizer(opt, points=[point])
+    refused = eqopt.testing.check_optimizer(OPTIMIZERS[name], points=[point])
     assert refused == REFUSED.get((name, point), [])
 
 
@@ -44,11 +41,12 @@ def test_no_export_is_left_out():
         for _, cls in inspect.getmembers(eqopt, inspect.isclass)
         if issubclass(cls, eqopt.AbstractOptimizer) and not inspect.isabstract(cls)
     }
-    # Their own tests check these: one is exempt from point 8, two fit one model.
+    # Their own tests check these: one is exempt from point 8, three fit one model.
     covered = {
         eqopt.ShardState,
         eqopt.MuP,
         eqopt.QKClip,
+        eqopt.WithLayout,
         *map(type, within(OPTIMIZERS)),
     }
     assert sorted(cls.__name__ for cls in exported - covered) == []

@@ -107,9 +107,9 @@ OUTCOMES = {
     "Logging to TensorBoard": lambda run: (
         next(Path("logs").iterdir()).read_bytes().count(b"learning_rate") == 4
     ),
-    "Resuming": lambda run: run["history"]["step"][0] == 11,
+    "Resuming": lambda run: run["history"]["step"].tolist() == list(range(1, 41)),
     "Branching a cooldown from a checkpoint": lambda run: (
-        np.allclose(run["history"]["learning_rate"], np.linspace(1e-2, 1e-3, 10))
+        np.allclose(run["history"]["learning_rate"][30:], np.linspace(1e-2, 1e-3, 10))
         and eqopt.load("stable", np.int64(0), prefix="step") == 30
     ),
     "An optimizer from a YAML file": lambda run: eqx.tree_equal(

@@ -194,8 +194,8 @@ RULES = [
         reading,
         Kind(
             "anything but an optimizer, the first four of these, `Freeze`, `Multiply`, "
-            "`MuP`, `Stacked`, `CompressState`, `Offload`, or a `Chain` or `Route` that"
-            " ends in them",
+            "`MuP`, `Stacked`, `WithLayout`, `PerShard`, `CompressState`, `Offload`, or"
+            " a `Chain` or `Route` that ends in them",
             lambda x: not x.gives_step,
         ),
         "{outer} needs the direction, the learning rate and the weight decay apart",

@@ -74,7 +74,9 @@ def _step_is_update(opt: Optimizer, model: PyTree, grad_dtype: Any = None) -> No
         if grad_dtype is not None:
             given = given.with_grads(jax.tree.map(grad_dtype, given.grads))
         updates, other = opt.update(given.grads, state, model, **given.extra)
-        new, new_state = opt.step(given.grads, model, state, **given.extra)
+        new, new_state = opt.step(
+            given.grads, model, state, conjugate=False, **given.extra
+        )
         expect_finite((new, new_state), "the result of `step`")
         expect_alike(new, model, "the model")
         expect_alike(trainable(updates), trainable(model), "an update")

@@ -128,7 +128,7 @@ def advance(
     opt: AbstractOptimizer[Any], model: PyTree, state: PyTree, loss: Loss
 ) -> tuple[PyTree, PyTree]:
     grads, extra = inputs(loss, model)
-    return opt.step(grads, model, state, **extra)
+    return opt.step(grads, model, state, conjugate=False, **extra)
 
 
 def train(

@@ -11,6 +11,7 @@ OPTIMIZERS = {
         (eqopt.select.matrices, eqopt.MasterWeights(eqopt.ApplyIfFinite(MOMENTUM))),
         default=eqopt.Kahan(eqopt.MultiSteps(MOMENTUM, 2)),
     ),
+    "RoundToNearest": eqopt.PerShard(eqopt.RoundToNearest(MOMENTUM)),
     "CompressState": eqopt.CompressState(eqopt.Adam(0.01), "int8", 2, min_size=1),
     "Offload": eqopt.ApplyIfFinite(eqopt.Offload(eqopt.EMA(MOMENTUM, 0.5))),
     # The contract's loss is not scaled.

@@ -19,6 +19,12 @@ from tests.laws.wrappers import GIVING_STEPS, NEEDING_STEPS, WRAPPERS, WRITES, B
 STEPS, EDIT, CORRUPT = 47, 13, 20
 CELLS = [(*pair, "float32") for pair in itertools.product(WRAPPERS, repeat=2)]
 CELLS += [(a, b, "bfloat16") for a, b, _ in CELLS if {a, b} & WRITES]
+# With a wrapper that does nothing here, each other one meets the default rounding.
+CELLS += [
+    (a, "PerShard", "bfloat16")
+    for a in WRAPPERS
+    if a not in {*WRITES, "RoundToNearest"}
+]
 
 BEFORE_SCALE = {
     "ApplyIfFinite",
@@ -54,6 +60,7 @@ def is_out_of_order(outer, inner):
         or (outer == "MultiSteps" and inner == "opaque")
         or (outer in BEFORE_SCALE and inner == "LossScale")
         or (outer == "Flatten" and inner in NEEDING_LEAVES)
+        or (outer in {"SAM", "opaque", "SkipSpikes"} and inner == "Maximize")
     )
 
 

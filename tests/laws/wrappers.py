@@ -90,8 +90,10 @@ WRAPPERS = {
     "MultiSteps": (given(eqopt.MultiSteps, 2), meanings.MultiSteps),
     "Multiply": (given(eqopt.Multiply, {True: 0.5}), meanings.Halved),
     "opaque": (given(eqopt.SAM, opaque_mode=True), meanings.OpaqueSAM),
+    "PerShard": (eqopt.PerShard, meanings.Same),
     "Proximal": (given(eqopt.Proximal, shrunk), meanings.Proximal),
     "RadialBrake": (eqopt.RadialBrake, meanings.RadialBrake),
+    "RoundToNearest": (eqopt.RoundToNearest, meanings.Same),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
     "ShardState": (given(eqopt.ShardState, "data"), meanings.Same),
@@ -101,6 +103,14 @@ WRAPPERS = {
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
 REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
-PASSING_STEPS = {"clipped", "CompressState", "Freeze", "Multiply", "Offload", "Stacked"}
+PASSING_STEPS = {
+    "clipped",
+    "CompressState",
+    "Freeze",
+    "Multiply",
+    "Offload",
+    "PerShard",
+    "Stacked",
+}
 NEEDING_STEPS = REVISING | {"EMANesterov", "Proximal", "ScheduleFree"}
 GIVING_STEPS = REVISING | PASSING_STEPS

@@ -1,10 +1,11 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import pytest
 
 import eqopt
 from eqopt._numerics.memory import fetched, is_on_host
-from tests.helpers import assert_close, problem, run
+from tests.helpers import assert_close, needs, problem, run
 from tests.platforms import branches, lowered
 
 ADAM = eqopt.Adam(0.1)
@@ -78,6 +79,32 @@ def test_a_state_that_is_loaded_into_shapes_is_there_after_one_step(tmp_path):
     assert_close(fetched(end), run(ADAM, w, targets, plain))
 
 
+def by_make_step(opt, w, state, targets):
+    step = eqopt.make_step(loss, opt)
+    for target in targets:
+        w, state, _ = step(w, state, target)
+    return w, state
+
+
+def by_run(opt, w, state, targets):
+    batches = jax.tree.map(lambda *xs: jnp.stack(xs), *targets)
+    return eqopt.run(loss, w, opt, batches, state=state)[:2]
+
+
+def by_fit(opt, w, state, targets):
+    return eqopt.fit(loss, w, opt, targets, state=state)[:2]
+
+
+@pytest.mark.parametrize("train", [by_make_step, by_run, by_fit])
+def test_training_moves_a_state_that_is_given_on_the_device(train):
+    def end(opt):
+        w, targets = problem(2)
+        return train(opt, *run(ADAM, w, targets), targets)
+
+    assert on_host(found := end(eqopt.Offload(ADAM))) == MOMENTS
+    assert_close(fetched(found), end(ADAM))
+
+
 def test_reset_and_a_frozen_slice_leave_it_there():
     (w, grads), rows = problem(2), eqopt.select.path("w")[:1]
 
@@ -90,6 +117,7 @@ def test_reset_and_a_frozen_slice_leave_it_there():
     assert_close(fetched(offloaded), end(ADAM))
 
 
+@needs(jax, "0.10", "a CPU has no host memory for the arguments to lie in")
 def test_a_guard_moves_nothing_for_a_step_that_it_drops():
     opt, w = eqopt.ApplyIfFinite(eqopt.Offload(ADAM)), jnp.ones(4)
     text = lowered(opt.step, w, w, opt.init(w), platform="cuda")
