@@ -10,14 +10,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .._numerics.batched import anywhere
 from .._numerics.fingerprint import Fingerprint
 from .._numerics.norm import norm
 from .._numerics.packed import Packed, pack
 from .._numerics.trees import leaves, quoted
 from .._optax.bridge import OptimizerLike, as_optimizer
+from .._protocol.optimizer import with_room
 from .._typing import PyTree, checked
 from .carry import Carry
 from .loss import Loss
+from .offloading import settled
+from .rows import Rows
 from .step import Logs, Trainer
 
 Model = TypeVar("Model")
@@ -56,14 +60,19 @@ def _batch(batches: PyTree, i: Any) -> tuple[Any, ...]:
     """The loss's arguments at step `i`."""
     if batches is None:
         return ()
-    return (batches(i) if callable(batches) else jax.tree.map(lambda x: x[i], batches),)
+
+    def row(x: Array) -> Array:
+        # With no rows no step is taken, but one is traced for the history's names.
+        return x[i] if len(x) else jnp.zeros(x.shape[1:], x.dtype)
+
+    return (batches(i) if callable(batches) else jax.tree.map(row, batches),)
 
 
 @eqx.filter_jit
 def _step(
     trainer: Trainer, carry: Carry, batches: PyTree, i: Array
 ) -> tuple[Carry, Logs, Logs]:
-    """The next carry, the row of the history, and that row as `until` sees it."""
+    """The next carry, the row of the history, and that row if there is an `until`."""
     repeats = i > 0 if batches is None and trainer.key is None else None
     new = trainer.step(carry, trainer.inputs(_batch(batches, i), i), {}, repeats)
     logs = {"step": i + 1} | trainer.logs(carry.state, new)
@@ -94,9 +103,10 @@ def _run(
             raise TypeError(
                 f"`until` must give one bool, but gave shape {jnp.shape(ends)}."
             )
-        return pack(new), pack(logs), jnp.asarray(ends, bool)
+        return pack(new), pack(logs if until is None else seen), jnp.asarray(ends, bool)
 
-    carry = pack(start)
+    state = with_room(trainer.opt, start.state, start.model)
+    carry = pack(start._replace(state=state))
     indices = jnp.arange(steps, dtype=jnp.int32)
     if until is None:
         carry, rows = lax.scan(lambda c, i: step(c, i)[:2], carry, indices)
@@ -104,8 +114,12 @@ def _run(
 
     # Not a `while_loop`, which has no reverse derivative.
     def unless_ended(last: Any, i: Array) -> tuple[Any, Packed]:
-        last = lax.cond(last[2], lambda: last, lambda: step(last[0], i))
-        return last, last[1]
+        def own() -> Any:
+            return lax.cond(last[2], lambda: last, lambda: step(last[0], i))
+
+        # Under `vmap` the inner `cond` runs both sides, and only this one skips work.
+        new = lax.cond(anywhere(~last[2]), own, lambda: last)
+        return new, new[1]
 
     blank = jax.tree.map(jnp.zeros_like, step.eval_shape(carry, jnp.int32(0))[1:])
     (carry, *_), rows = lax.scan(unless_ended, (carry, *blank), indices)
@@ -127,6 +141,8 @@ def run(
     microbatches: int = 1,
     weight: Callable[..., Any] | None = None,
     per_example: bool = False,
+    in_backward: bool = False,
+    rows: Rows | None = None,
 ) -> tuple[Model, Any, Logs]:
     """Train `model` in one compiled loop. It works under `jit`, `vmap` and `grad`.
 
@@ -139,8 +155,8 @@ def run(
             the step number, from 0, to a batch.
         steps: How many steps to take at most. By default, one for each row.
         until: A traceable `until(logs)`, which ends the run after the first step for
-            which it is true. `logs` is that step's row of the history, and always has
-            a `grad_norm`.
+            which it is true. `logs` is that step's row of the history, which then has
+            a `grad_norm`. Under `vmap` the loop ends with the slowest run.
         state: The optimizer's state to start from, in place of a fresh one.
         key: If given, `loss` also gets `key=`, which depends on it and on the step. It
             seeds a fresh state too.
@@ -148,6 +164,8 @@ def run(
         microbatches: As for `make_step`.
         weight: As for `make_step`.
         per_example: As for `make_step`.
+        in_backward: As for `make_step`.
+        rows: As for `make_step`.
 
     Returns:
         The model, the optimizer's state, and the history: arrays with `steps` rows,
@@ -166,10 +184,18 @@ def run(
         >>> print(w, history["step"], history["loss"])
         3.5 [1 2 3 3] [16.  4.  1.  1.]
     """
-    options = Loss(loss, has_aux, microbatches, weight, per_example)
+    options = Loss(
+        loss,
+        has_aux,
+        microbatches,
+        weight,
+        per_example,
+        in_backward=in_backward,
+        rows=rows,
+    )
     trainer = Trainer(options, as_optimizer(opt), key)
     length, carry = _length(batches, steps), Carry.of(model, state)
-    carry = _started(trainer, carry) if state is None else carry
+    carry = _started(trainer, carry) if state is None else settled(trainer.opt, carry)
     trainer = trainer.current(carry, _batch, batches)
     version = None
     if until is not None:

@@ -122,3 +122,35 @@ def test_a_projection_after_a_line_search_is_refused():
     box = eqopt.Project(optax.projections.projection_non_negative)
     with pytest.raises(ValueError, match="LBFGS .* Project"):
         eqopt.Chain(eqopt.LBFGS(), box)
+
+
+def test_the_history_has_the_gradient_norm_that_until_saw():
+    def until(logs):
+        return logs["grad_norm"] < 3
+
+    _, _, history = run(bowl, f32(0), SGD(0.25), steps=4, until=until)
+    assert history["grad_norm"].tolist() == [8, 4, 2, 2]
+
+
+def test_a_batch_of_runs_ends_with_its_slowest():
+    def loss(w):
+        jax.debug.callback(lambda: calls.append(None))
+        return bowl(w)
+
+    def train(rate):
+        _, _, history = run(loss, f32(0), SGD(rate), steps=50, until=is_flat)
+        return history["step"][-1]
+
+    def is_flat(logs):
+        return logs["grad_norm"] < 0.1
+
+    calls = []
+    steps = jax.vmap(train)(f32([0.5, 0.25, 0.4]))
+    jax.effects_barrier()
+    assert steps.tolist() == [2, 8, 4] and len(calls) == 8
+
+
+def test_no_rows_give_an_empty_history():
+    model, _, history = run(noisy, mlp(), eqopt.Adam(0.1), X[:0], key=KEY)
+    assert_close(model, mlp(), 0)
+    assert history["loss"].shape == history["step"].shape == (0,)
