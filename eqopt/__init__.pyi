@@ -131,9 +131,11 @@ from ._protocol.optimizer import AbstractOptimizer as AbstractOptimizer
 from ._protocol.state import AbstractCountedState as AbstractCountedState
 from ._protocol.step import Step as Step
 from ._recipe.default import default_recipe as default_recipe
+from ._solve.covariance import covariance as covariance
 from ._solve.gauss_newton import GaussNewton as GaussNewton
 from ._solve.lbfgs import LBFGS as LBFGS
 from ._solve.pointwise import pointwise as pointwise
+from ._solve.solve import solve as solve
 from ._solve.ssbroyden import SSBroyden as SSBroyden
 from ._solve.sum_of_squares import SumOfSquares as SumOfSquares
 from ._surgery.migrate import migrate as migrate

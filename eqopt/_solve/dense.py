@@ -32,6 +32,21 @@ def product(x: Array, y: Array) -> Array:
     return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
 
 
+def length(x: Array) -> Array:
+    """The norm of a vector, or of each column, free of overflow and underflow."""
+    top = lax.stop_gradient(abs(x).max(0))
+    top = jnp.where((top > 0) & (top < jnp.inf), top, 1)
+    return top * jnp.sqrt(jnp.sum((x / top) ** 2, 0))
+
+
+def spectrum(hessian: Array) -> tuple[Vector, Vector, Array]:
+    """The units that give `hessian` a diagonal of ones, and its eigenpairs in those."""
+    diagonal = abs(jnp.diag(hessian))
+    units = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    values, vectors = jnp.linalg.eigh(units * hessian * units[:, None])
+    return units, values, vectors
+
+
 def measure(weights: Params) -> tuple[int, int]:
     """The length of the weights' vector, and the bytes of one element."""
     vector = jax.eval_shape(lambda tree: as_vector(tree)[0], weights)

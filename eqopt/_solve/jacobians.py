@@ -11,9 +11,10 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
-from .dense import Vector, product
+from .dense import Vector, length, product
 
 Map: TypeAlias = Callable[[Array], Array]
+_PROBES = 8
 
 
 class Linearised(NamedTuple):
@@ -22,17 +23,20 @@ class Linearised(NamedTuple):
     Attributes:
         forward: $J u$.
         backward: $J^T e$.
-        solver: For $e$, the function from a damping $d$ to $(J^T J + d I)^{-1} J^T e$.
-            That is NaN if rounding leaves the matrix indefinite.
+        norms: Those of the columns of $J$, or an estimate.
+        solver: For $e$ and a unit $1 / D$ for each weight, the function from a damping
+            $d$ to $(J^T J + d D^2)^{-1} J^T e$. That is NaN if rounding leaves the
+            matrix indefinite.
     """
 
     residuals: Vector
     forward: Map
     backward: Map
-    solver: Callable[[Vector], Map]
+    norms: Vector
+    solver: Callable[[Vector, Vector], Map]
 
 
-def _rows(linear: Map, like: Vector, chunk_size: int) -> Array:
+def rows(linear: Map, like: Vector, chunk_size: int) -> Array:
     """`linear` of each unit vector, in chunks of one size so that it compiles once."""
 
     def row(i: Array) -> Array:
@@ -43,36 +47,40 @@ def _rows(linear: Map, like: Vector, chunk_size: int) -> Array:
     return lax.map(jax.vmap(row), indices).reshape(indices.size, -1)[: len(like)]
 
 
-def _jacobian(fn: Map, w: Vector, r: Vector, chunk_size: int) -> Array:
-    if len(w) <= len(r):
+def jacobian(fn: Map, w: Vector, chunk_size: int) -> tuple[Vector, Array]:
+    """`fn(w)` and its Jacobian, in the mode that takes fewer passes."""
+    if len(w) <= len(r := fn(w)):
         # A `custom_vjp`, such as Diffrax's default adjoint, has no forward mode.
         with contextlib.suppress(TypeError):
-            return _rows(jax.linearize(fn, w)[1], w, chunk_size).T
+            return r, rows(jax.linearize(fn, w)[1], w, chunk_size).T
     _, pull = jax.vjp(fn, w)
-    return _rows(lambda e: pull(e)[0], r, chunk_size)
+    return r, rows(lambda e: pull(e)[0], r, chunk_size)
 
 
 def dense(fn: Map, w: Vector, chunk_size: int) -> Linearised:
     """With the whole Jacobian, and a factorisation in the smaller of its spaces."""
-    r = fn(w)
-    jacobian, is_tall = _jacobian(fn, w, r, chunk_size), len(w) <= len(r)
-    wide = jacobian.T if is_tall else jacobian
-    kernel = product(wide, wide.T)
+    r, whole = jacobian(fn, w, chunk_size)
+    is_tall = len(w) <= len(r)
 
-    def backward(e: Vector) -> Array:
-        return product(e, jacobian)
-
-    def solver(e: Vector) -> Map:
-        target = backward(e) if is_tall else e
+    def solver(e: Vector, units: Vector) -> Map:
+        scaled = whole * units
+        wide = scaled.T if is_tall else scaled
+        kernel, target = product(wide, wide.T), product(e, scaled) if is_tall else e
 
         def solve(damping: Array) -> Array:
             damped = kernel + damping * jnp.eye(len(kernel), dtype=kernel.dtype)
             x = cho_solve((jnp.linalg.cholesky(damped), True), target)
-            return x if is_tall else backward(x)
+            return units * (x if is_tall else product(x, scaled))
 
         return solve
 
-    return Linearised(r, lambda u: product(jacobian, u), backward, solver)
+    return Linearised(
+        r,
+        lambda u: product(whole, u),
+        lambda e: product(e, whole),
+        length(whole),
+        solver,
+    )
 
 
 def matrix_free(fn: Map, w: Vector, steps: int) -> Linearised:
@@ -83,15 +91,24 @@ def matrix_free(fn: Map, w: Vector, steps: int) -> Linearised:
     def backward(e: Vector) -> Array:
         return pull(e)[0]
 
-    def solver(e: Vector) -> Map:
-        target, tol = backward(e), float(jnp.finfo(w.dtype).eps) ** 0.75
+    def solver(e: Vector, units: Vector) -> Map:
+        target, tol = units * backward(e), float(jnp.finfo(w.dtype).eps) ** 0.75
 
         def solve(damping: Array) -> Array:
-            def damped(u: Vector) -> Array:
-                return backward(forward(u)) + damping * u
+            def damped(x: Vector) -> Array:
+                return units * backward(forward(units * x)) + damping * x
 
-            return cg(damped, target, tol=tol, maxiter=steps)[0]
+            return units * cg(damped, target, tol=tol, maxiter=steps)[0]
 
         return solve
 
-    return Linearised(r, forward, backward, solver)
+    def add_probe(i: Array, norms: Vector) -> Vector:
+        """A column's product with white noise is, on average, as large as its norm."""
+        white = jax.random.normal(jax.random.key(i), r.shape, r.dtype)
+        return jnp.hypot(norms, backward(white) / _PROBES**0.5)
+
+    if len(w) <= _PROBES:
+        norms = length(rows(forward, w, 1).T)
+    else:
+        norms = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(w))
+    return Linearised(r, forward, backward, norms, solver)

@@ -32,7 +32,9 @@ from ..extend import (
     norm,
     zeros_like,
 )
+from .slopes import searched_by
 
+_LEAST_FIRST_STEP = 1e-3
 _ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
 
@@ -65,7 +67,7 @@ class LBFGSState(AbstractCountedState):
     linesearch_state: Any
 
 
-def _two_loops(
+def two_loops(
     vector: PyTree, s: PyTree, y: PyTree, rho: Array, scale: Any, oldest: Array
 ) -> PyTree:
     """`vector` times the inverse Hessian that the pairs make of `scale`."""
@@ -100,8 +102,8 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
 
     The line search needs the extra arguments `value`, `grad` and `value_fn`, which
     `make_step` passes. In a loop of your own, `optax.value_and_grad_from_state` reads
-    the search's last evaluation from this state. A derivative through a step takes the
-    length that the search chose as a constant.
+    the search's last evaluation from this state. Steps with a line search cannot be
+    differentiated; `solve` has the derivative of the minimum, and takes bounds.
 
     From Liu and Nocedal, *On the limited memory BFGS method for large scale
     optimization*, 1989.
@@ -188,17 +190,23 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
 
         weights = each(lambda _, w: w, grads, context.weights)
         s, y = each(change, weights, state.params), each(change, grads, state.updates)
-        curvature, size = dot(s, y), dot(y, y)
+        curvature = dot(s, y)
         rho = state.weights_memory.at[newest].set(divide(1, curvature))
         s = each(remember, s, state.diff_params_memory)
         y = each(remember, y, state.diff_updates_memory)
         scale = 1
         if self.scale_init_precond:
+            size, slope = norm(y), norm(grads)
+            blind = first = 1 / jnp.maximum(1, slope)
+            if self.searches:
+                # The search can only lengthen a step that is not lost in rounding.
+                first = jnp.maximum(blind, divide(_LEAST_FIRST_STEP, slope))
             # After a step of zero, a scale of zero would stop the run for good.
-            scale = jnp.where(curvature == 0, 1, divide(curvature, size))
-            first = 1 / jnp.maximum(1, norm(lax.stop_gradient(grads)))
+            scale = jnp.where(
+                curvature == 0, blind, divide(divide(curvature, size), size)
+            )
             scale = jnp.where(is_first, first, scale)
-        directions = _two_loops(grads, s, y, rho, scale, state.count)
+        directions = two_loops(grads, s, y, rho, scale, state.count)
 
         rate = 1.0 if self.learning_rate is None else self.learning_rate
         search_state = state.linesearch_state
@@ -225,9 +233,8 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
         objective, weights = context.objective, context.weights
         value, grad = objective.value, each(fill, weights, objective.grad)
         updates = each(fill, weights, each(lambda u: -rate * u, directions))
-        # The search is a `while_loop`, which has no reverse derivative.
-        updates, weights, value, grad = lax.stop_gradient(
-            (updates, weights, value, grad)
+        updates, weights, value, grad = searched_by(
+            "LBFGS", (updates, weights, value, grad)
         )
         _, state = optax.with_extra_args_support(self.linesearch).update(
             updates,
@@ -240,4 +247,4 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
         if (info := optax.tree.get(state, "info")) is not None:
             # A search that fails reports infinite errors, and a state must be finite.
             state = optax.tree.set(state, info=jax.tree.map(jnp.nan_to_num, info))
-        return lax.stop_gradient(state)
+        return state

@@ -1,8 +1,8 @@
-"""Derivatives that go through a stored Jacobian, where that is the cheap way."""
+"""Derivatives that go through a stored Jacobian, or that are refused."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import equinox as eqx
 import jax
@@ -62,3 +62,18 @@ def _at_each_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
         return _pushed(call, tangent, jax.jacrev)
 
     return jax.vmap(one)(points, moves)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def searched_by(solver: str, inputs: PyTree) -> PyTree:
+    """The `inputs` of a search, which may not be differentiated."""
+    return inputs
+
+
+@searched_by.defjvp
+def _refuse(solver: str, primals: tuple, tangents: tuple) -> NoReturn:
+    raise ValueError(
+        f"{solver} searches for each step, so a derivative through its steps would be "
+        "wrong. `eqopt.solve` has the derivative of the minimum. If you need none, put "
+        "`jax.lax.stop_gradient` on what goes into the run."
+    )

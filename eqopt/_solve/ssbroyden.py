@@ -19,12 +19,14 @@ from ..extend import (
     Shared,
     Size,
     Updates,
+    divide,
     each,
     norm,
     zero_count,
     zeros_like,
 )
 from .dense import Vector, accuracy, as_vector, in_bytes, measure, product
+from .slopes import searched_by
 
 _FIRST_STEP = 0.1
 _ZOOM = optax.scale_by_zoom_linesearch(30, initial_guess_strategy="one")
@@ -63,7 +65,8 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
 
     Use float64, in which a small PDE is solved to 6 or 7 digits; float32 gives 4 or 5.
     The search needs the extra arguments `value`, `grad` and `value_fn`, which
-    `make_step` passes. A derivative through a step holds $H$ and the length constant.
+    `make_step` passes. Its steps cannot be differentiated; `solve` has the derivative
+    of the minimum.
 
     From Urbán, Stefanou and Pons, arXiv 2405.04230.
 
@@ -94,16 +97,20 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
     bounds_gradients: ClassVar[bool] = False
 
     def init_state(self, context: InitContext) -> SSBroydenState:
-        size, itemsize = measure(weights := context.weights)
+        self._check_size(weights := context.weights)
+        size, itemsize = measure(weights)
+        zero = jnp.zeros((), f"f{itemsize}")
+        identity, grad = jnp.eye(size, dtype=zero.dtype), each(zeros_like, weights)
+        return SSBroydenState(identity, zero, grad, zero, zero_count())
+
+    def _check_size(self, weights: Params) -> None:
+        size, itemsize = measure(weights)
         if size > self.max_size:
             raise ValueError(
                 f"SSBroyden would keep {in_bytes(size**2 * itemsize)} for {size:,} "
                 f"weights, and its `max_size` is {self.max_size:,}. Raise that, freeze "
                 "some weights, or use LBFGS or GaussNewton(matrix_free=True)."
             )
-        zero = jnp.zeros((), f"f{itemsize}")
-        identity, grad = jnp.eye(size, dtype=zero.dtype), each(zeros_like, weights)
-        return SSBroydenState(identity, zero, grad, zero, zero_count())
 
     def direction(
         self, grads: Updates, state: SSBroydenState, context: Context
@@ -121,26 +128,25 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
         pull = product(padded(grads), state.root)
         whole = product(state.root, pull)
         value, g = objective.value.astype(w.dtype), padded(objective.grad)
-        value, g, w = lax.stop_gradient((value, g, w))
+        value, g, w, whole = searched_by("SSBroyden", (value, g, w, whole))
         u = padded(moving(whole))
         # The identity knows nothing of the loss's scale, and a long step can land in
         # another basin. The search lengthens one that is too short.
         is_fresh = (state.count == 0) | (state.failures > 0)
-        first = jnp.where(is_fresh, _FIRST_STEP / jnp.maximum(_FIRST_STEP, norm(u)), 1)
-        first = lax.stop_gradient(first)
+        first = jnp.where(is_fresh, divide(_FIRST_STEP, norm(u)), 1)
         # The same search would fail again, and one along zero ends at once.
         is_stuck = (state.failures > 1) & (value == state.value)
         is_stuck &= jnp.all(g == as_vector(state.grad)[0])
         _, found = _ZOOM.update(
-            lax.stop_gradient(jnp.where(is_stuck, 0, -first * u)),
+            jnp.where(is_stuck, 0, -first * u),
             _ZOOM.init(w),
             w,
             value=value,
             grad=g,
             value_fn=lambda w: objective(moving(w)).astype(w.dtype),
         )
-        factor, new_value, new_g = lax.stop_gradient(
-            [optax.tree.get(found, name) for name in ("learning_rate", "value", "grad")]
+        factor, new_value, new_g = (
+            optax.tree.get(found, name) for name in ("learning_rate", "value", "grad")
         )
         # Where rounding has flattened the loss, its gradient still shows progress.
         is_level = (new_value == value) & (norm(new_g) < norm(g))
@@ -149,17 +155,20 @@ class SSBroyden(AbstractTreeRule[SSBroydenState]):
 
         length = jnp.where(is_lower, first * factor, 0)
         u, new_g = jnp.where(is_lower, u, 0), jnp.where(is_lower, new_g, g)
-        # The identity may itself have caused a failure, so a restart rescales it.
-        unit = jnp.where(is_lower & (state.failures > 0), jnp.sqrt(length), 1)
+        # The identity is rescaled if it was too small, or may have caused a failure.
+        rescales = is_lower & is_fresh & ((state.failures > 0) | (length > 1))
+        unit = jnp.where(rescales, jnp.sqrt(length), 1)
         s, s0 = -length / unit * whole, -length / unit * pull
         root = unit * self._updated(state.root, s, s0, unit * (new_g - g))
         new = SSBroydenState(
-            jnp.where(is_lower, lax.stop_gradient(root), jnp.eye(len(w))),
+            jnp.where(is_lower, root, jnp.eye(len(w))),
             jnp.where(is_lower, new_value, value),
             moving(new_g),
             length,
             jnp.where(is_lower, 0, state.failures + 1),
         )
+        # Weights that stayed put at a NaN would pass for a minimum.
+        u = jnp.where(jnp.isfinite(g).all() & ~jnp.isnan(value), u, jnp.nan)
         return context.steps(moving(u), length), new
 
     def _updated(self, root: Array, s: Vector, s0: Vector, y: Vector) -> Array:

@@ -11,6 +11,8 @@ import eqopt
 import equations
 from eqopt import GaussNewton, SSBroyden, SumOfSquares
 from tests.helpers import assert_close, sampled
+from tests.solve import decay
+from tests.solve.known import PROBLEMS, as_branch, only_forward, rank_one, rosenbrock
 
 pytestmark = pytest.mark.usefixtures("x64")
 SOLVERS = {"SSBroyden": SSBroyden(), "GaussNewton": GaussNewton()}
@@ -61,9 +63,9 @@ def test_each_broyden_step_meets_wolfe_and_updates_as_in_numpy(variant):
         w, state = new, after
 
 
-def damped(jacobian, e, damping):
-    identity = np.eye(jacobian.shape[1])
-    return np.linalg.solve(jacobian.T @ jacobian + damping * identity, e @ jacobian)
+def damped(jacobian, e, damping, scale=1):
+    diagonal = damping * scale**2 * np.eye(jacobian.shape[1])
+    return np.linalg.solve(jacobian.T @ jacobian + diagonal, e @ jacobian)
 
 
 @pytest.mark.parametrize(
@@ -78,12 +80,13 @@ def test_levenberg_marquardt_steps_as_in_numpy(shape, options):
     loss, by_hand, start = curved(*shape)
     start *= 2  # far enough for a step to be rejected
     found, _, history = eqopt.run(loss, start, GaussNewton(**options), steps=6)
-    w, damping, dampings = np.array(start), 1e-3, []
+    w, damping, dampings, scale = np.array(start), 1e-3, [], 0
     for _ in range(6):
         r, jacobian = by_hand(w)
-        while sum(by_hand(w - damped(jacobian, r, damping))[0] ** 2) >= r @ r:
+        scale = np.maximum(scale, np.linalg.norm(jacobian, axis=0))
+        while sum(by_hand(w - damped(jacobian, r, damping, scale))[0] ** 2) >= r @ r:
             damping *= 2
-        w, damping = w - damped(jacobian, r, damping), damping / 3
+        w, damping = w - damped(jacobian, r, damping, scale), damping / 3
         dampings.append(damping)
     assert max(dampings) > 1e-3 / 3, "a step is to be rejected"
     assert_close(history["damping"], dampings, 1e-12)
@@ -101,58 +104,9 @@ def test_spring_steps_as_in_numpy():
     assert_close(eqopt.run(loss, start, opt, steps=6)[0], w, 1e-12)
 
 
-def powell_singular(w):
-    a, b, c, d = w
-    return a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2
-
-
-def powell_scaled(w):
-    return 1e4 * w.prod() - 1, jnp.exp(-w).sum() - 1.0001
-
-
-def beale(w):
-    return jnp.array([1.5, 2.25, 2.625]) - w[0] * (1 - jnp.cumprod(jnp.full(3, w[1])))
-
-
-def rosenbrock(w):
-    return 10 * (w[1] - w[0] ** 2), 1 - w[0]
-
-
-def rank_one(w):
-    return jnp.arange(1.0, 6) * (w @ jnp.arange(1.0, 4)) - 1
-
-
-# From Moré, Garbow and Hillstrom, 1981: the start, the minimiser and the least loss.
-PROBLEMS = {
-    "rosenbrock": (rosenbrock, [-1.2, 1], [1, 1], 0),
-    "beale": (beale, [1, 1], [3, 0.5], 0),
-    "brown, badly scaled": (
-        lambda w: (w[0] - 1e6, w[1] - 2e-6, w.prod() - 2),
-        [1, 1],
-        [1e6, 2e-6],
-        0,
-    ),
-    "powell, badly scaled": (powell_scaled, [0, 1], [1.0981593e-5, 9.1061467], 0),
-    "powell, singular": (powell_singular, [3, -1, 0, 1], None, 0),
-    "linear, of rank one": (rank_one, [1, 1, 1], None, 5 / 11),
-    "tiny": (lambda w: 1e-9 * jnp.stack(rosenbrock(w)), [-1.2, 1], [1, 1], 0),
-    "huge": (lambda w: 1e9 * jnp.stack(rosenbrock(w)), [-1.2, 1], [1, 1], 0),
-    "undefined nearby": (jnp.log, [30, 0.01], [1, 1], 0),
-}
-
-
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_solver_finds_known_minima_and_stays_there(solver):
-    """Padded to one shape, so that the solver compiles once."""
-
-    def padded(residuals, size):
-        def branch(w):
-            r = jnp.hstack(jax.tree.leaves(residuals(w[:size])))
-            return jnp.pad(r, (0, 5 - len(r)))
-
-        return branch
-
-    branches = [padded(fn, len(start)) for fn, start, *_ in PROBLEMS.values()]
+    branches = [as_branch(fn, start) for fn, start, *_ in PROBLEMS.values()]
     loss = SumOfSquares(lambda w, i: jax.lax.switch(i, branches, w))
     opt = SOLVERS[solver]
     for i, (name, (_, start, best, least)) in enumerate(PROBLEMS.items()):
@@ -259,17 +213,6 @@ def only_reverse(x):
 only_reverse.defvjp(lambda x: (jnp.exp(x),) * 2, lambda y, t: (y * t,))
 
 
-def only_forward(x):
-    """`exp`, by a loop that has no reverse derivative."""
-
-    def add(carry):
-        total, term, n = carry
-        return total + term, term * x / n, n + 1
-
-    start = jnp.zeros_like(x), jnp.ones_like(x), 1.0
-    return jax.lax.while_loop(lambda carry: carry[2] < 30, add, start)[0]
-
-
 @pytest.mark.parametrize(
     ("exp", "solver"),
     [
@@ -324,6 +267,52 @@ def test_a_derivative_through_gauss_newton_is_that_of_the_solution():
     assert_close(jax.grad(slope)(1.0), np.polyfit(X, Y, 1)[0])
 
 
+EVERY = [GaussNewton(), SSBroyden(), eqopt.LBFGS()]
+
+
+@pytest.mark.parametrize("opt", EVERY, ids=repr)
+def test_a_derivative_through_a_search_is_refused(opt):
+    def offset(shift):
+        loss = SumOfSquares(lambda p: decay.curve(p) - decay.Y - shift)
+        return eqopt.run(loss, decay.START, opt, steps=30)[0][2]
+
+    with pytest.raises(ValueError, match=f"{type(opt).__name__} .*`eqopt.solve`"):
+        jax.grad(offset)(0.0)
+
+
+@pytest.mark.parametrize("opt", EVERY, ids=repr)
+def test_a_run_fits_at_any_scale_of_the_loss_and_never_hides_a_nan(opt):
+    loss = SumOfSquares(lambda p, factor: factor * (decay.curve(p) - decay.Y))
+    for factor in 1, 1e-9, 1e-12, 1e12, np.nan:
+        found, *_ = eqopt.run(loss, decay.START, opt, np.full(60, float(factor)))
+        expected = decay.best() * factor / factor
+        np.testing.assert_allclose(found, expected, 1e-6, err_msg=str(factor))
+
+
+@pytest.mark.parametrize("matrix_free", [False, True])
+def test_gauss_newton_takes_the_same_steps_in_any_units(matrix_free):
+    loss = SumOfSquares(lambda p, units: decay.curve(p * units) - decay.Y)
+    opt = GaussNewton(matrix_free=matrix_free)
+    for units in np.array([[1e-6, 1, 1], [1e9, 1e-8, 1e3]]):
+        found, *_ = eqopt.run(loss, decay.START / units, opt, np.tile(units, (9, 1)))
+        assert_close(found * units, decay.best())
+
+
+def test_gauss_newton_fits_nanovolts_over_nanoseconds():
+    t = np.linspace(0, 2e-8, 30)
+    loss = SumOfSquares(lambda p: p[0] * jnp.exp(-p[1] * t) - 3e-9 * np.exp(-2e8 * t))
+    found, *_ = eqopt.run(loss, jnp.array([2e-9, 1e8]), GaussNewton(), steps=9)
+    np.testing.assert_allclose(found, [3e-9, 2e8], 1e-10)
+
+
+def test_a_jacobian_that_is_too_large_is_refused_with_its_size():
+    loss, w = SumOfSquares(jnp.sin), jnp.ones(50_000)
+    with pytest.raises(ValueError, match="60 GB with 50,000 residuals"):
+        eqopt.run(loss, w, GaussNewton(), steps=1)
+    with pytest.raises(ValueError, match="60 GB with 50,000 residuals"):
+        eqopt.solve(loss, w)
+
+
 def test_residuals_may_come_with_aux():
     opt = eqopt.SGD(0.5)
     loss = SumOfSquares(lambda w: ((w - 1, 2 * w), {"mean": w.mean()}))
@@ -334,22 +323,22 @@ def test_residuals_may_come_with_aux():
 
 
 @pytest.mark.parametrize(
-    ("loss", "opt", "words"),
+    ("loss", "build", "words"),
     [
-        (jnp.sum, GaussNewton(), "SumOfSquares"),
-        (SumOfSquares(lambda w: w > 0), GaussNewton(), "floating-point"),
-        (SumOfSquares(abs), eqopt.Chain(eqopt.Clip(1.0), GaussNewton()), "ignore"),
-        (SumOfSquares(abs), eqopt.SAM(GaussNewton(), opaque_mode=True), "ignore"),
-        (SumOfSquares(abs), eqopt.Maximize(GaussNewton()), "Maximize .* minimise"),
-        (SumOfSquares(abs), eqopt.Multiply(GaussNewton(), 2.0), "searches"),
-        (SumOfSquares(abs), eqopt.Multiply(SSBroyden(), 2.0), "searches"),
-        (SumOfSquares(abs), SSBroyden(max_size=2), "72 B .* LBFGS"),
-        (SumOfSquares(abs), GaussNewton(max_size=2), "matrix_free"),
+        (jnp.sum, GaussNewton, "SumOfSquares"),
+        (SumOfSquares(lambda w: w > 0), GaussNewton, "floating-point"),
+        (None, lambda: eqopt.Chain(eqopt.Clip(1.0), GaussNewton()), "ignore"),
+        (None, lambda: eqopt.SAM(GaussNewton(), opaque_mode=True), "ignore"),
+        (None, lambda: eqopt.Maximize(GaussNewton()), "Maximize .* GaussNewton"),
+        (None, lambda: eqopt.Multiply(GaussNewton(), 2.0), "search"),
+        (None, lambda: eqopt.Multiply(SSBroyden(), 2.0), "search"),
+        (None, lambda: SSBroyden(max_size=2), "72 B .* LBFGS"),
+        (None, lambda: GaussNewton(max_size=2), "matrix_free"),
     ],
 )
-def test_what_cannot_be_right_is_refused(loss, opt, words):
+def test_what_cannot_be_right_is_refused(loss, build, words):
     with pytest.raises((TypeError, ValueError), match=words):
-        eqopt.run(loss, jnp.ones(3), opt, steps=1)
+        eqopt.run(loss or SumOfSquares(abs), jnp.ones(3), build(), steps=1)
 
 
 def test_describe_states_the_memory_and_the_accuracy():

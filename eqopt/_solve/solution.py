@@ -1,0 +1,110 @@
+"""What `solve` returns, and how it prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.trees import leaves, trainable
+from .._typing import PyTree
+from .parameters import elements
+from .report import table
+from .stopping import Code
+
+_NAMES = "converged", "stalled", "non-finite", "unbounded", "max_steps"
+ADVICE = {
+    Code.STALLED: (
+        "no step lowers the loss, yet this is not a minimum. The loss may be flat, "
+        "noisy or not smooth here, or its gradient wrong. Try another start or float64."
+    ),
+    Code.NON_FINITE: (
+        "the loss or its gradient is NaN or infinite. Look for NaN in the data, and "
+        "give `bounds` that keep the parameters where the model is defined."
+    ),
+    Code.UNBOUNDED: ("the loss falls without end. Check its sign, or give `bounds`."),
+    Code.MAX_STEPS: "it has taken `max_steps` steps. Raise that, or start nearer.",
+}
+
+
+def failure(code: Code) -> str:
+    return f"The fit has not converged ({_NAMES[code]}): {ADVICE[code]}"
+
+
+class Reason(eqx.Module):
+    """Why a solve ended. It prints as its name, and equals that under `jit` too."""
+
+    code: Int[Array, "*fits"]
+
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, Reason):
+            return self.code == other.code
+        if other not in _NAMES:
+            raise ValueError(f"A reason is one of {_NAMES}, and {other!r} is none.")
+        return self.code == _NAMES.index(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+    __hash__ = eqx.Module.__hash__
+
+    def __getitem__(self, index: Any) -> "Reason":
+        return Reason(self.code[index])
+
+    def __iter__(self) -> Iterator["Reason"]:
+        return map(Reason, self.code)
+
+    def __repr__(self) -> str:
+        if isinstance(self.code, jax.core.Tracer):
+            return eqx.tree_pformat(self)
+        return str(np.array(_NAMES)[np.asarray(self.code)])
+
+
+class Solution(eqx.Module):
+    """The result of `solve`, which prints as a report.
+
+    Attributes:
+        model: The best model found.
+        value: Its loss.
+        reason: Why the solve ended.
+        steps: How often the parameters moved.
+        evaluations: How often the loss and its derivative were computed.
+    """
+
+    model: PyTree
+    value: Float[Array, "*fits"]
+    reason: Reason
+    steps: Int[Array, "*fits"]
+    evaluations: Int[Array, "*fits"]
+    _sides: PyTree
+
+    @property
+    def converged(self) -> Bool[Array, "*fits"]:
+        return self.reason == "converged"
+
+    def __repr__(self) -> str:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
+            return eqx.tree_pformat(self)
+        codes = np.asarray(self.reason.code)
+        if codes.ndim:
+            counts = zip(*np.unique(codes, return_counts=True), strict=True)
+            verdicts = ", ".join(f"{n:,} {_NAMES[code]}" for code, n in counts)
+            return f"{codes.size:,} fits: {verdicts}."
+        effort = f"{self.steps} steps and {self.evaluations} evaluations"
+        lines = [f"The loss is {self.value:.6g} after {effort}."]
+        lines.insert(
+            0, failure(Code(int(codes))) if codes else "The fit has converged."
+        )
+        values, sides = map(
+            leaves, jax.device_get((trainable(self.model), self._sides))
+        )
+        notes = "", "at its upper bound", "at its lower bound"
+        rows = (
+            (name, f"{values[path][i]:.6g}", notes[sides[path][i]])
+            for name, path, i in elements(self._sides)
+        )
+        size = sum(x.size for x in sides.values())
+        return "\n".join(lines + table(("parameter", "value", ""), rows, size))

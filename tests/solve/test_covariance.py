@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from eqopt import SumOfSquares, covariance
+from tests.helpers import assert_close
+from tests.solve import decay
+
+pytestmark = pytest.mark.usefixtures("x64")
+X = np.linspace(5, 6, 20)
+Y = 2 * X + 1 + np.random.default_rng(0).normal(0, 0.1, 20)
+LINE, MATRIX = np.polyfit(X, Y, 1, cov=True)
+
+
+def test_it_is_scipys_in_any_units():
+    loss = SumOfSquares(lambda p, units: decay.residuals(p * units, decay.Y))
+    fit = decay.reference()
+    unscaled = np.linalg.inv(fit.jac.T @ fit.jac)
+    for units in np.array([[1, 1, 1], [1e-9, 1e9, 1]]):
+        for absolute, variance in (False, 2 * fit.cost / 27), (True, 1):
+            found = covariance(loss, fit.x / units, args=(units,), absolute=absolute)
+            matrix = found.matrix * np.outer(units, units)
+            np.testing.assert_allclose(matrix, variance * unscaled, 1e-9)
+            assert_close(found.stderr * units, np.diag(matrix) ** 0.5, 1e-12)
+
+
+def test_a_likelihood_gives_the_inverse_hessian_under_vmap():
+    def surprise(p, y):
+        return jnp.sum((y - p["mean"]) ** 2 / (2 * p["sd"] ** 2) + jnp.log(p["sd"]))
+
+    def errors(y):
+        return covariance(surprise, {"mean": y.mean(), "sd": y.std()}, args=(y,)).stderr
+
+    ys = np.stack([Y, 1e6 * X])
+    expected = {"mean": ys.std(1) / 20**0.5, "sd": ys.std(1) / 40**0.5}
+    assert_close(jax.vmap(errors)(ys), expected, 1e-9)
+
+
+def test_the_report_of_a_line():
+    loss = SumOfSquares(lambda p: p[0] * X + p[1] - Y)
+    a, errors = LINE[0], np.diag(MATRIX) ** 0.5
+    lines = [line.split() for line in str(covariance(loss, LINE)).splitlines()]
+    assert lines[1] == ["[0]", f"{a:.6g}", f"{errors[0]:.3g}", f"({errors[0] / a:.2%})"]
+    assert lines[-1] == ["[0]", "and", "[1]:", f"{MATRIX[0, 1] / errors.prod():+.4f}"]
+
+
+@pytest.mark.parametrize("is_squares", [True, False])
+def test_what_the_data_do_not_determine_is_named_and_the_rest_is_right(is_squares):
+    squares = SumOfSquares(lambda p: p["a"] * p["b"] * X + p["c"] - Y)
+    loss = squares if is_squares else lambda p: squares(p)
+    model = {"a": 4.0, "b": LINE[0] / 4 + 1e-11, "c": LINE[1], "unused": jnp.ones(1)}
+    found = covariance(loss, model)
+    assert found.undetermined == ["a", "b", "unused[0]"]
+    assert "The data do not determine a, b, unused[0]." in str(found)
+    matrix = np.polyfit(X, Y, 1, cov=is_squares or "unscaled")[1]
+    assert_close(found.stderr["c"], matrix[1, 1] ** 0.5)
+
+
+def test_too_few_data_and_a_maximum_give_no_errors():
+    found = covariance(SumOfSquares(lambda w: w - 1), jnp.ones(2))
+    assert found.undetermined == ["[0]", "[1]"]
+    assert "not at a minimum" in str(covariance(jnp.cos, 0.0))
+
+
+def test_a_robust_error_is_hubers():
+    y = np.array([-0.5, 0.5, 0, -0.2, 0.2, 90, -70])
+    loss = SumOfSquares(lambda mean: mean - y, robust="huber")
+    variance = np.sum(np.clip(y, -1, 1) ** 2) / 6 / (5 / 7) ** 2
+    assert_close(covariance(loss, 0.0).stderr, (variance / 7) ** 0.5, 1e-12)
