@@ -71,9 +71,8 @@ def describe(tree: PyTree) -> tuple[Header, dict[str, Any]]:
     arrays = {}
 
     def visit(path: KeyPath, node: Any) -> bool:
-        is_subtuple = isinstance(node, tuple) and type(node) is not tuple
-        if is_subtuple or isinstance(node, eqx.Module):
-            header["classes"][name_of(path)] = type(node).__name__
+        if issubclass(cls := type(node), tuple | eqx.Module) and cls is not tuple:
+            header["classes"][name_of(path)] = cls.__name__
         if is_quantized(node):
             static = (f for f in dataclasses.fields(node) if f.metadata.get("static"))
             header["groups"][name_of(path)] = [getattr(node, f.name) for f in static]

@@ -13,8 +13,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    Literal,
+)
 
 from .packed import Packed, pack
 from .reach import reach
@@ -27,7 +32,7 @@ def _of_value(x: Any) -> Hashable:
     if isinstance(x, jax.core.Tracer):
         return object()
     if eqx.is_array(x):
-        is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
             return object()
         data = np.ascontiguousarray(jax.random.key_data(x) if is_key else x)

@@ -87,8 +87,8 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
 def _is_exported(x: Any) -> bool:
     """Whether `x` is a pure library's own object, such as `jax.nn.relu`."""
     module, name = (getattr(x, key, None) for key in ("__module__", "__name__"))
-    is_named = _is_pure(module) and module in sys.modules and isinstance(name, str)
-    return is_named and vars(sys.modules[module]).get(name) is x
+    home = sys.modules.get(str(module)) if _is_pure(module) else None
+    return home is not None and vars(home).get(str(name)) is x
 
 
 def _parts(x: Any) -> tuple[Hashable, Any]:
@@ -97,7 +97,9 @@ def _parts(x: Any) -> tuple[Hashable, Any]:
         raise _Unknown
     if isinstance(x, jax.Array):
         return _Same(x), ()
-    if isinstance(x, np.ndarray | np.generic) and x.size < 4096 and x.dtype != object:
+    if isinstance(x, np.ndarray | np.generic):
+        if x.size > 4096 or x.dtype == object:
+            raise _Unknown
         return (x.dtype, x.shape, x.tobytes()), ()
     if isinstance(x, np.dtype | enum.Enum):
         return x, ()

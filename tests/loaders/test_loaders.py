@@ -109,6 +109,8 @@ def test_a_loader_with_a_state_is_restored_and_not_read_again(tmp_path, make, cr
     found = seen(make(source := Examples(), 1), tmp_path / "run")
     assert source.reads == 4 * (15 - crash)
     assert found == seen(make(Examples(), 0))
+    assert found == seen(make(source := Examples(), 2), tmp_path / "run")
+    assert source.reads == 4  # by which a finished run knows its data
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -58,7 +58,8 @@ class Loader:
 class Stateful:
     """As torchdata's. It has moved on by the time that a batch fails."""
 
-    def __init__(self, seed, fails_at=None):
+    def __init__(self, seed, fails_at=None, data=DATA):
+        self.data = data
         self.state, self.fails_at, self.reads = {"seed": seed, "at": 0}, fails_at, 0
 
     def state_dict(self):
@@ -68,7 +69,8 @@ class Stateful:
         self.state = state
 
     def __iter__(self):
-        batches = split(4, np.random.default_rng(self.state["seed"]).permutation(DATA))
+        rng = np.random.default_rng(self.state["seed"])
+        batches = split(4, rng.permutation(self.data))
         for x in batches[self.state["at"] :]:
             self.state["at"] += 1
             self.reads += 1
@@ -300,6 +302,14 @@ def test_a_loader_with_a_state_is_not_read_again(fit, fails_at):
     found = fit(loader := Stateful(9), epochs=2)
     assert eqx.tree_equal(found, fit(Stateful(0), epochs=2, checkpoint=None))
     assert loader.reads == 11 - fails_at
+
+
+def test_a_finished_run_is_not_returned_for_another_loader_with_a_state(fit):
+    first = fit(Stateful(0), epochs=2)
+    with pytest.raises(ValueError, match="the last batch that was used"):
+        fit(Stateful(0, data=DATA + 1), epochs=2)
+    assert eqx.tree_equal(fit(loader := Stateful(9), epochs=2), first)
+    assert loader.reads == 1
 
 
 @pytest.mark.parametrize("bad", [Crash(), np.zeros((4, 3), "f4")])

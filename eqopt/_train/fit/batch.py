@@ -59,7 +59,7 @@ def _converted(path: KeyPath, x: Any) -> Any:
 def as_arguments(batch: Any) -> Packed:
     """The arguments of the loss, after the model."""
     packed = pack((batch,))
-    if any(x is not None for x in packed.frame.leaves):
+    if len(packed.arrays) < len(packed.frame.leaves):
         packed = pack((jax.tree.map_with_path(_converted, batch),))
     # A loader may refill its buffer before the step has read it.
     packed.arrays[:] = [

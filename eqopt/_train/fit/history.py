@@ -108,10 +108,10 @@ class History:
             columns = [bytearray() for _ in arrays]
             self._stretches.append(_Stretch(structure, forms, columns, 0))
             self._rates = [name for name in rows if name.startswith("learning_rate")]
-        *alike, columns, size = self._stretches[-1]
+        _, _, columns, size = self._stretches[-1]
         for column, x in zip(columns, arrays, strict=True):
             column += x.tobytes()
-        self._stretches[-1] = _Stretch(*alike, columns, size + len(losses))
+        self._stretches[-1] = _Stretch(structure, forms, columns, size + len(losses))
         self.last = structure.unflatten([x[-1] for x in arrays])
 
         if np.isfinite(losses[-1]):

@@ -48,11 +48,12 @@ class Journal:
         marks = self.reported, self.judged, self.is_ended
         return len(self.validations), len(self.scores), self.best, *marks
 
-    @property
-    def since_best(self) -> int:
-        """How many validations have not been a new best."""
+    def is_over(self, early_stop: int | None) -> bool:
+        """Whether the callback, or that many scores with no new best, ended the run."""
+        if self.is_ended or early_stop is None:
+            return self.is_ended
         best = self.best.step if self.best.is_validated else 0
-        return sum(step > best for step in self.scores)
+        return sum(step > best for step in self.scores) >= early_stop
 
     def offer(self, new: Best) -> bool:
         """Take `new` if it is the best. Any validation counts for more than a loss."""

@@ -300,13 +300,19 @@ def fit(
             found = None
             if resume is not False:
                 found = resuming.resume(
-                    saver, trainer, carry, bool(resume), callback is not None
+                    saver,
+                    trainer,
+                    carry,
+                    bool(resume),
+                    callback is not None,
+                    early_stop,
                 )
             (carry, journal), saver.replaces = found or (carry, journal), not found
             if feed.total is None or feed.done < feed.total:
                 store.check_writable()
 
-        carry = carry._replace(state=with_room(opt, carry.state, carry.model))
+        if state is not None or feed.done:  # it may be from another optimizer's `init`
+            carry = carry._replace(state=with_room(opt, carry.state, carry.model))
         first, carry = feed.done, settled(opt, _owned(carry, start))
         stepper = Stepper(trainer, carry, journal.history, first, log_every)
         signals = stack.enter_context(HeldSignals(saver is not None))

@@ -73,7 +73,7 @@ class Reports:
         self._accumulates = bool(windows_of(self._opt, self.stepper.wait()))
         self._has_plateau = any(map(is_waiting, within(self._opt)))
         self._has_warned = False
-        self._note_end()
+        self.is_over = self.journal.is_over(self.early_stop)
 
     def after_step(self) -> None:
         done, every = self.stepper.done, self.validate_every
@@ -130,12 +130,7 @@ class Reports:
                 self.best = None  # so that there are never two copies
                 self.best = copy_of(stepper.wait())
         journal.is_ended |= self._call_back()
-        self._note_end()
-
-    def _note_end(self) -> None:
-        journal, limit = self.journal, self.early_stop
-        is_stale = limit is not None and journal.since_best >= limit
-        self.is_over = journal.is_ended or is_stale
+        self.is_over = self.journal.is_over(self.early_stop)
 
     def _judge(self, score: float) -> None:
         if self.journal.judged != self.stepper.done:

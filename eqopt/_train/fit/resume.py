@@ -93,7 +93,12 @@ def _settle_best(saver: Saver, journal: Journal, step: int) -> None:
 
 
 def resume(
-    saver: Saver, trainer: Trainer, fresh: Carry, insists: bool, has_callback: bool
+    saver: Saver,
+    trainer: Trainer,
+    fresh: Carry,
+    insists: bool,
+    has_callback: bool,
+    early_stop: int | None,
 ) -> tuple[Carry, Journal] | None:
     """The model, the state and the journal to go on from, if there is a checkpoint.
 
@@ -105,6 +110,7 @@ def resume(
         fresh: What a run without a checkpoint would start from.
         insists: Whether to go on although something differs.
         has_callback: Whether there is still a callback that can have ended the run.
+        early_stop: As for `fit`.
     """
     store, feed, bookmark = saver.latest, saver.feed, saver.bookmark
     with store.open() as found:
@@ -131,7 +137,8 @@ def resume(
         carry = _read(found, saver, fresh, note, insists)
 
     journal = Journal.from_plain(note["journal"])
-    changed = bookmark.return_to(place, step)
+    journal.is_ended &= has_callback and not insists
+    changed = bookmark.return_to(place, step, journal.is_over(early_stop))
     _check(store, [changed] if changed else [], insists)
     if not insists and note["loss"] is not None:
         last = bookmark.batch
@@ -142,7 +149,6 @@ def resume(
 
     saver.identity, saver.loss = continued(old, saver.identity), note["loss"]
     _settle_best(saver, journal, step)
-    journal.is_ended &= has_callback and not insists
     saver.revision = step, *journal.revision
     if journal.is_ended and (feed.steps, feed.epochs) != (old["steps"], old["epochs"]):
         warnings.warn(
