@@ -19,16 +19,18 @@ NOISE = "noise"
 """The label of an array of random numbers."""
 
 _ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type
-    cbrt ceil clamp complex conj convert_element_type copy cos cosh div eq erf erf_inv
-    erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt
-    max mesh_cast min mul name ne neg nextafter not or pow pvary real reduce_precision
-    rem reshard round rsqrt select_n sharding_constraint shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor""".split()
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh
+    bitcast_convert_type cbrt ceil clamp complex conj convert_element_type copy
+    cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
+    is_finite le log log1p logistic lt max mesh_cast min mul name ne neg nextafter
+    not or pmax pmin pow psum psum_invariant pvary real reduce_precision rem
+    reshard round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()
 )
 _EACH_APART = "optimization_barrier", "device_put"
-_CALLS = "jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"
+_CALLS = "jit", "closed_call", "remat2"
+_CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,10 +102,11 @@ class Walk:
     Args:
         marks: Names given to `checkpoint_name`. An array with such a name depends on
             that label alone, and what it did depend on is kept in `marked`.
+        for_gradients: Whether to count what only a custom derivative may read.
     """
 
-    def __init__(self, marks: Container[str] = ()):
-        self.marks = marks
+    def __init__(self, marks: Container[str] = (), for_gradients: bool = False):
+        self.marks, self._calls = marks, _CALLS if for_gradients else _CALLS + _CUSTOM
         self.marked: dict[str, list[Dependence]] = defaultdict(list)
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
@@ -125,7 +128,7 @@ class Walk:
         name, params = eqn.primitive.name, eqn.params
         if name in _EACH_APART:
             return inputs
-        if name in _CALLS:
+        if name in self._calls:
             return self(params.get("jaxpr") or params["call_jaxpr"], inputs)
         if name == "cond":
             sides = (self(branch, inputs[1:]) for branch in params["branches"])

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
@@ -200,6 +201,7 @@ class _Coded(AbstractAround[Any]):
         self, grads: Updates, state: OptState, params: Params, call: Call
     ) -> tuple[PyTree, OptState]:
         weights, given = leaves(params), leaves(grads)
+        numbers = defaultdict(itertools.count)
 
         def is_coded(slot: Slot) -> bool:
             is_allowed = slot.leaf is not None and slot.declared.is_compressible
@@ -217,7 +219,8 @@ class _Coded(AbstractAround[Any]):
             if slot.leaf not in given:
                 return slot.value
             assert self.salt is not None
-            salt = fold(self.salt, dotted(slot.path))
+            # Numbered within the leaf, so that no other leaf's presence matters.
+            salt = fold(self.salt, f"{next(numbers[slot.leaf])}.{dotted(slot.leaf)}")
             return store(x, slot.value, salt, twin)
 
         def run(olds: Iterable[Slot]) -> tuple[PyTree, list[Array]]:

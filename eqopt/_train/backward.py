@@ -46,7 +46,8 @@ def _read_by(
     """Those of `paths` whose weights reach the result of `fn(model)`."""
     free = only(model, paths)
     jaxpr = jax.make_jaxpr(lambda free: fn(eqx.combine(free, model)))(free)
-    found = Walk()(jaxpr, [Dependence(frozenset([path])) for path in leaves(free)])
+    inputs = [Dependence(frozenset([path])) for path in leaves(free)]
+    found = Walk(for_gradients=True)(jaxpr, inputs)
     return {path for x in found for path in x.labels if path in paths}
 
 

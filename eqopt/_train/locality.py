@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from .._bases.matrix import AbstractMatrixRule
 from .._numerics.dependence import NOISE, Dependence, Walk
+from .._numerics.memory import is_on_host
 from .._numerics.piece import Measure, Piece
 from .._numerics.trees import leaves, quoted
 from .._optax.bridge import FromOptax
@@ -165,14 +166,19 @@ def _declared(visit: Visit, cutting: Cutting) -> Iterator[_Refusal]:
 def _check_tables(pieces: Pieces, cutting: Cutting) -> None:
     """A wrapper's average, copy or sum of a row changes on steps without that row."""
     owners = states_in(pieces.state)
-    for slot in slots(pieces.state, pieces.params) if cutting.tables else ():
+    for slot in slots(pieces.state, pieces.params):
+        if slot.leaf is None or slot.leaf not in cutting.tables:
+            continue
         owner = owners.get(slot.owner or ())
         is_wrapper = len(states_in(owner)) > 1
-        if slot.leaf in cutting.tables and is_wrapper:
-            if not isinstance(owner, AbstractWriteState):
-                name = type(owner).__name__.removesuffix("State")
-                deed = f"has to visit every row of {quoted(slot.leaf)}"
-                raise _error(name, _Refusal(deed, slot.leaf), cutting)
+        if is_on_host(slot.value):
+            name, deed = "Offload", "moves"
+        elif is_wrapper and not isinstance(owner, AbstractWriteState):
+            name, deed = type(owner).__name__.removesuffix("State"), "has to visit"
+        else:
+            continue
+        refusal = _Refusal(f"{deed} every row of {quoted(slot.leaf)}", slot.leaf)
+        raise _error(name, refusal, cutting)
 
 
 def _without_matrices(opt: Any) -> Any:

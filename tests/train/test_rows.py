@@ -159,6 +159,7 @@ def test_an_id_that_was_not_given_is_an_error():
         (eqopt.Adafactor(0.1, 2), ROWS, None, "Adafactor reads all rows"),
         (eqopt.EMA(SGD), ROWS, None, "has to visit every row"),
         (eqopt.MultiSteps(SGD, 2), ROWS, None, "MultiSteps has to visit every row"),
+        (eqopt.Offload(eqopt.Adam(0.1)), ROWS, None, "Offload moves every row"),
         (eqopt.SGLD(0.1), ROWS, None, "noise"),
     ],
 )
