@@ -17,7 +17,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests run tiny programs once or twice, so their time is all tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+flags = "--xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__[:2] == (0, 10):  # whose newer emitters compile half as fast
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 gc.set_threshold(100_000)
 if jax.__version_info__ < (0, 8):
     jax.enable_x64 = jax.experimental.enable_x64

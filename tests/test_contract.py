@@ -16,6 +16,8 @@ MAIN = 1, 4, 5, 7, 9, 10, 11, 12
 # One of each base meets the other points too. The rest do so in a sample.
 BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
 REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
+# The derivative of a search is the implicit one, which only `solve` gives.
+REFUSED |= {(name, 6): ["hypergradients"] for name in ("LBFGS", "GaussNewton")}
 
 
 def required(name, point):

@@ -133,7 +133,7 @@ def test_algorithms_import_only_extend_and_shared_maths():
         if module.startswith(ALGORITHMS) and not target.startswith(allowed)
         if (module, target) not in UPWARD
     }
-    assert private <= {f"_wrappers.{name}" for name in EXCEPTIONS}
+    assert private == {f"_wrappers.{name}" for name in EXCEPTIONS}
 
 
 def test_importing_starts_no_backend():

@@ -12,5 +12,8 @@ OPTIMIZERS = {
     "Stacked": eqopt.Stacked(
         eqopt.LAMB(0.01), {select.path("none", required=False): 1}
     ),
+    "Stacked-rows": eqopt.Stacked(
+        eqopt.LAMB(0.01), select.path("matrix", required=False)
+    ),
     "Freeze-slice": eqopt.Freeze(MOMENTUM, select.path("matrix", required=False)[:1]),
 }

@@ -13,6 +13,7 @@ OPTIMIZERS = {
     ),
     "RoundToNearest": eqopt.PerShard(eqopt.RoundToNearest(MOMENTUM)),
     "CompressState": eqopt.CompressState(eqopt.Adam(0.01), "int8", 2, min_size=1),
+    "CompressState-int4": eqopt.CompressState(MOMENTUM, "int4", 2, min_size=1),
     "Offload": eqopt.ApplyIfFinite(eqopt.Offload(eqopt.EMA(MOMENTUM, 0.5))),
     # The contract's loss is not scaled.
     "LossScale": eqopt.MultiSteps(eqopt.LossScale(MOMENTUM, 1.0, 8), 2),
