@@ -141,17 +141,13 @@ class AbstractHooked(AbstractOptimizer[State]):
         """`state`, but as `_init` makes it now wherever a weight's age is 0."""
         if not self._counts(state) or not state.start:
             return state
-        weights = {
-            p: w for p, w in leaves(params).items() if entry_of(state, p) is not None
-        }
-        fresh, found = (
-            leaves(self._init(params, model, None)),
-            self._layouts(params, model),
-        )
+        weights, fresh = leaves(params), leaves(self._init(params, model, None))
+        late = {path for path in weights if entry_of(state, path) is not None}
+        found = self._layouts(params, model)
 
         def renewed(slot: Slot) -> Any:
             path, old = slot.leaf, slot.value
-            if slot.owner != () or path not in weights or slot.path not in fresh:
+            if slot.owner != () or path not in late or slot.path not in fresh:
                 return old
             pick = pick_in(slot, age(state, path) == 0, weights[path], found.get(path))
             return cast_like(overlay(pick, cast_like(fresh[slot.path], old), old), old)

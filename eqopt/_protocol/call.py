@@ -33,7 +33,7 @@ from .missed import marked, missed_after
 from .objective import Objective
 from .order import check_order, nest_of
 from .shards import check_shards, shard_number
-from .starts import Frozen
+from .starts import Frozen, all_paused, unseen_leaves
 from .step import Step, is_step, scale_rate
 from .traits import Traits, is_ours
 from .walk import Child
@@ -86,7 +86,8 @@ class Call:
     ) -> tuple[PyTree, OptState]:
         """Apply the outermost optimizer, and check what goes in and what comes out."""
         check_types((grads, params), state)
-        missing = leaves(params).keys() - leaves(grads).keys()
+        unseen = set() if self.has_params else unseen_leaves(state, params)
+        missing = (leaves(params).keys() - leaves(grads).keys()) | unseen
         missed = missed_after(state, params, missing, "flush" not in self.extra)
         state = marked(state, {})
         frozen = self._frozen(state, params)
@@ -103,7 +104,8 @@ class Call:
         new = opt._apply(grads, state, params, call)
         check_types(*new)
         check_reduced(opt, grads, params, new, (params, state))
-        return new[0], marked(frozen.after_step(new[1]), missed)
+        after = all_paused(new[1], state, dict.fromkeys(unseen, True))
+        return new[0], marked(frozen.after_step(after), missed)
 
     def _frozen(self, state: OptState, params: Params) -> Frozen:
         """For the whole model, also if `params` is only a piece of it."""

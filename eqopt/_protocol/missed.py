@@ -36,6 +36,10 @@ def _marked_class(plain: type, missed: frozenset[KeyPath]) -> type:
     return type(plain.__name__, (_Marked, plain), body | {"__reduce__": as_plain})
 
 
+def _plain_class(state: Any) -> type:
+    return state.plain if isinstance(state, _Marked) else type(state)
+
+
 def missed_in(state: Any) -> frozenset[KeyPath]:
     return state.missed if isinstance(state, _Marked) else frozenset()
 
@@ -61,7 +65,7 @@ def marked(state: OptState, missed: Missed) -> OptState:
     """`state`, with these marks in place of any that it had."""
 
     def mark(path: KeyPath, node: Any) -> Any:
-        plain = node.plain if isinstance(node, _Marked) else type(node)
+        plain = _plain_class(node)
         if path in missed:
             return _marked_class(plain, frozenset(missed[path]))(*node)
         return node if plain is type(node) else plain(*node)

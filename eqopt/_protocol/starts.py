@@ -23,7 +23,7 @@ from jaxtyping import Array
 
 from .._model.picks import Picks, overlay
 from .._numerics.arrays import place_with
-from .._numerics.trees import dotted, leaves, nodes, path_names
+from .._numerics.trees import ancestor, dotted, leaves, nodes, path_names
 from .._typing import KeyPath, OptState, Params, PyTree
 from .slots import slots
 from .state import AbstractCountedState
@@ -109,8 +109,17 @@ def paused(
 
 def all_paused(new: OptState, old: OptState, still: Mapping[KeyPath, Any]) -> OptState:
     """`new`, with `paused` applied to each of its stages."""
+    if not still:
+        return new
     olds = nodes(old)
     return with_starts(new, lambda path, state: paused(state, olds[path], still))
+
+
+def unseen_leaves(state: OptState, params: Params) -> set[KeyPath]:
+    """The leaves of `state` that are holes in `params`, as taken from the gradients."""
+    holes = {path for path, node in nodes(params).items() if node is None}
+    found = (slot.leaf for slot in slots(state)) if holes else ()
+    return {leaf for leaf in found if leaf and ancestor(leaf, holes) is not None}
 
 
 def _frozen_parts(visits: list[Visit]) -> Picks:
@@ -149,20 +158,16 @@ class Frozen:
         }
         paths = {id(node): path for path, node in nodes(top.state).items()}
         self._keys = new_keys([*leaves(top.params)]) | {(): ""}
-        # By the path of a stage's state. A stage comes after those that share it.
+        # By the path of its state. Of `Freeze(Adam)`, which share one, Adam comes last.
         self._stages: dict[KeyPath, tuple[Any, Params, Picks]] = {}
         for visit in (x for x in visits if isinstance(x.state, AbstractCountedState)):
-            params, picks = visit.params, frozen
+            stage, params, picks = visit.optimizer, visit.params, frozen
+            if stage is None or stage.shares_state or id(visit.state) not in paths:
+                continue
             if id(visit.state) in flat:
                 picks = _joined(frozen, flat[id(visit.state)])
                 params = picks.get(())
-            stage = visit.optimizer
-            if (
-                stage is not None
-                and not stage.shares_state
-                and id(visit.state) in paths
-            ):
-                self._stages[paths[id(visit.state)]] = stage, params, picks
+            self._stages[paths[id(visit.state)]] = stage, params, picks
 
     def with_room(self, state: OptState, missing: Collection[KeyPath] = ()) -> OptState:
         """With the entries that a step will write, if `missing` have no gradient."""
@@ -175,15 +180,16 @@ class Frozen:
                 picks = dict.fromkeys(missing, True) | picks
             else:  # a wrapper's copy of a frozen part is stale, and a momentum is 0
                 picks = {p: x for p, x in picks.items() if stage._wraps and jnp.ndim(x)}
-            weights, entries = leaves(params), dict(old.start or {})
-            if picks.keys().isdisjoint(weights):
+            if not picks:
                 return old.start
-            kept = {slot.leaf for slot in slots(old, params) if slot.owner == ()}
+            weights, entries = leaves(params), dict(old.start or {})
+            # `update` without `params` knows no weight for a missing gradient.
+            found = *slots(old, params), *slots(old)
+            kept = {slot.leaf for slot in found if slot.owner == ()}
             for path in (path for path in picks if path in kept):
-                key = entry_of(old, path) or self._keys[path]
-                zeros = place_with(
-                    jnp.zeros_like(picks[path], jnp.int32), weights[path]
-                )
+                key = entry_of(old, path) or self._keys.get(path, dotted(path))
+                zeros = jnp.zeros_like(picks[path], jnp.int32)
+                zeros = place_with(zeros, weights[path]) if zeros.ndim else zeros
                 entries[key] = entries.get(key, 0) + zeros
             return entries or None
 

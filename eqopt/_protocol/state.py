@@ -148,6 +148,25 @@ def fields_of(state: Any, *roles: Role) -> dict[str, Any]:
     return {key: getattr(state, key) for key, x in declared.items() if x.role in roles}
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joined:
+    """The path and the shape of each leaf in the vector of a `Flatten`.
+
+    Without leaves it equals any other, since Optax's `tree_map_params` lines a state up
+    with that of an empty model.
+    """
+
+    leaves: tuple[tuple[tuple[str, ...], tuple[int, ...]], ...]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Joined):
+            return False
+        return not self.leaves or not other.leaves or self.leaves == other.leaves
+
+    def __hash__(self) -> int:
+        return 0
+
+
 class AbstractCountedState(AbstractState):
     """The state of a stage that has hyperparameters.
 
@@ -159,14 +178,16 @@ class AbstractCountedState(AbstractState):
         count: How often the stage has run, which is what its schedules read.
         start: For each leaf that joined late, was frozen in part or had no gradient, by
             path, how many of those steps it has missed.
-        joined: Inside `Flatten`, the path and the shape of each leaf in the vector.
+        joined: Inside `Flatten`, which leaves the vector is made of.
     """
 
     count: Shared[_Count] = eqx.field(default=cast(Any, None), kw_only=True)
     start: Shared[dict[str, Int[Array, "..."]] | None] = eqx.field(
         default=None, kw_only=True
     )
-    joined: Any = eqx.field(default=None, kw_only=True, static=True, repr=False)
+    joined: Joined | None = eqx.field(
+        default=None, kw_only=True, static=True, repr=False
+    )
 
 
 class CountState(AbstractCountedState):

@@ -14,6 +14,7 @@ from .._protocol.exact import AbstractRounding
 from .._protocol.gate import Gate
 from .._protocol.optimizer import AbstractAround, AbstractOptimizer
 from .._protocol.starts import with_counted
+from .._protocol.state import Joined
 from .._protocol.traits import within
 from .._protocol.walk import Child
 from .._typing import KeyPath, Params, PyTree, Updates
@@ -70,7 +71,7 @@ class Flatten(AbstractAround[State]):
         # So that `migrate` can tell this vector from another of the same length.
         joined = tuple((path_names(p), w.shape) for p, w in leaves(params).items())
         state = self.inner._init(vector, vector, key)
-        return with_counted(state, lambda *_: {"joined": joined})
+        return with_counted(state, lambda *_: {"joined": Joined(joined)})
 
     def _apply(
         self, grads: Updates, state: State, params: Params, call: Call

@@ -158,6 +158,29 @@ def test_the_loops_make_room_in_a_state_that_has_none():
         assert state.start == {"b": 3}
 
 
+def test_run_makes_room_in_a_state_from_another_optimizer():
+    opt, state = Freeze(ADAM, ROWS), ADAM.init(MODEL)
+    _, state, _ = eqopt.run(
+        lambda m: m["table"].weight.sum(), MODEL, opt, steps=3, state=state
+    )
+    assert state.start["table.weight"].ravel().tolist() == [3, 3, 3, 0, 0]
+
+
+def test_update_without_the_weights_counts_a_missing_gradient_too():
+    state = ADAM.init(W)
+    for _ in range(50):
+        _, state = ADAM.update(ONLY_A, state)
+    assert_moved(ADAM.update(BOTH, state)[0], W, 1)
+
+
+def test_tree_map_params_takes_a_state_with_these_records():
+    flat, frozen = eqopt.Flatten(ADAM), Freeze(ADAM, ROWS)
+    state = optax.tree_map_params(eqopt.to_optax(flat), jnp.ones_like, flat.init(W))
+    assert eqx.tree_equal(state, flat.init(W))
+    state = eqopt.tree.tree_map_params(frozen, jnp.ones_like, frozen.init(MODEL))
+    assert state.mu["table"].weight.all() and not state.start["table.weight"].any()
+
+
 def test_a_state_gains_no_entry_that_nothing_reads():
     for opt in SGD(0.1, 0.9), eqopt.RMSProp(0.1), Freeze(ADAM, select.path("b")):
         assert run(opt, W, [ONLY_A])[1].start is None
