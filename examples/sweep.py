@@ -1,4 +1,4 @@
-"""Train with 16 learning rates in one `vmap`, and plot the result. Needs matplotlib."""
+"""Try 16 learning rates in one program, and plot the result. Needs matplotlib."""
 
 from pathlib import Path
 
@@ -6,36 +6,29 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-from matplotlib.figure import Figure
 
 import eqopt
 
 
-def loss(model: eqx.nn.MLP) -> Float[Array, ""]:
-    x = jnp.linspace(-3, 3, 64)
+def loss(model: eqx.nn.MLP, x: Float[Array, " batch"]) -> Float[Array, ""]:
     return jnp.mean((jax.vmap(model)(x) - jnp.sin(2 * x)) ** 2)
 
 
-def final_loss(peak: Float[Array, ""], steps: int) -> Float[Array, ""]:
-    opt = eqopt.Adam(eqopt.schedules.WarmupCosine(peak, steps // 10, steps))
-    model = eqx.nn.MLP("scalar", "scalar", 32, 2, key=jax.random.key(0))
-
-    def step(carry: tuple, _: None) -> tuple[tuple, None]:
-        return opt.step(eqx.filter_grad(loss)(carry[0]), *carry), None
-
-    (model, _), _ = eqopt.control.scan(step, (model, opt.init(model)), None, steps)
-    return loss(model)
+@eqx.filter_jit
+def held_out(model: eqx.nn.MLP) -> Float[Array, ""]:
+    return loss(model, jnp.linspace(-3, 3, 200))
 
 
-def main(steps: int = 500, plot: Path = Path("sweep.png")) -> Float[Array, " 16"]:
-    rates = jnp.geomspace(1e-4, 3.0, 16)
-    losses = eqx.filter_jit(eqx.filter_vmap(final_loss))(rates, steps)
-    figure = Figure(figsize=(5, 3), layout="constrained")
-    axes = figure.add_subplot(xlabel="peak learning rate", ylabel="final loss")
-    axes.loglog(rates, losses, "o-")
-    figure.savefig(plot)
-    print(f"The best rate is {rates[jnp.nanargmin(losses)]:.3g}. See {plot}.")
-    return losses
+def main(steps: int = 500, plot: Path = Path("sweep.png")) -> eqopt.Sweep:
+    model_key, data_key = jax.random.split(jax.random.key(0))
+    model = eqx.nn.MLP("scalar", "scalar", 32, 2, key=model_key)
+    batches = jax.random.uniform(data_key, (steps, 64), minval=-3, maxval=3)
+    opt = eqopt.Adam(eqopt.schedules.WarmupCosine(1e-3, steps // 10, steps))
+    grid = {"learning_rate": jnp.geomspace(1e-4, 3.0, 16)}  # the schedule's peak
+    found = eqopt.sweep(loss, model, opt, batches, grid=grid, validate=held_out)
+    found.plot().savefig(plot)
+    print(f"{found}\nTrain with {found.optimizer}. See {plot}.")
+    return found
 
 
 if __name__ == "__main__":
