@@ -92,7 +92,8 @@ def _by_layer(title: str, steps: np.ndarray, columns: _Columns, axes: "Axes") ->
     image = np.ma.masked_less_equal(image, 0)
     norm = LogNorm(1, 10)
     if image.count():  # a few steps, such as a cooldown's last, would take the range
-        norm = LogNorm(*np.quantile(image.compressed(), [0.01, 0.999]))
+        low, high = np.quantile(image.compressed(), [0.01, 0.999])
+        norm = LogNorm(low, high)
     extent = steps[0] - 0.5, steps[-1] + 0.5, len(columns) - 0.5, -0.5
     drawn = axes.imshow(
         image, norm=norm, aspect="auto", interpolation="nearest", extent=extent
@@ -117,7 +118,7 @@ def _steps(history: Mapping[str, Any]) -> np.ndarray:
         )
     if shape == (0,):
         raise ValueError("`history` has no steps.")
-    steps = np.asarray(history.get("step", np.arange(shape[0]) + 1))
+    steps = np.asarray(history.get("step", np.arange(len(history["loss"])) + 1))
     return steps[: np.flatnonzero(steps != steps[-1]).max(initial=-1) + 2]
 
 

@@ -37,8 +37,8 @@ def test_finetune():
 
 
 def test_sweep(tmp_path):
-    losses = sweep.main(steps=100, plot=tmp_path / "sweep.png")
-    assert 0 < np.nanargmin(losses) < 15
+    found = sweep.main(steps=100, plot=tmp_path / "sweep.png")
+    assert 0 < np.argmin(found.scores) < 15
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 

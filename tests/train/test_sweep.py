@@ -91,7 +91,7 @@ def test_a_tuple_or_list_is_read_as_the_loss_takes_it(kind, is_stacked):
 
     x, y = np.ones((4, 3), "float32"), TARGETS[:, None].repeat(3, 1)
     batches = kind((x, y) if is_stacked else zip(x, y, strict=True))
-    found = sweep(loss, ZERO, SGD(1.0), batches, validate=abs, epochs=2)
+    found = sweep(loss, ZERO, SGD(1.0), batches, validate=abs, epochs=2, chunk_size=2)
     assert_close(found.scores, descended(RATES["learning_rate"], [*TARGETS] * 2))
 
 
@@ -178,6 +178,19 @@ def test_a_diverged_run_loses_whatever_its_score(guard):
     )
     assert found.scores.tolist() == [np.inf, 1] and "1 diverged" in str(found)
     assert_close(found.losses[1, :5], 8 * 0.25 ** np.arange(5))
+
+
+def test_the_validation_of_a_diverged_run_is_nan():
+    found = sweep(
+        pull,
+        ZERO,
+        SGD(1.0),
+        steps=3,
+        grid={"learning_rate": [1e30, 1.0]},
+        validate=lambda w: {"pair": (w, -w), "name": "text"},
+        score=lambda result: result["pair"][0],
+    )
+    assert_close(found.validation["pair"], [[np.nan, 4], [np.nan, -4]])
 
 
 def test_a_skipped_bad_batch_does_not_count():

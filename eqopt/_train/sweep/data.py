@@ -7,6 +7,7 @@ from typing import IO, Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -44,7 +45,7 @@ def _has_rows(x: Any) -> bool:
 
 
 def _holds_keys(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def loss_on(trainer: Trainer, carry: Carry, args: tuple[Any, ...], index: Any) -> Array:
@@ -89,8 +90,8 @@ class Data:
     """Each pass gives the same batches, also if their source shuffles or runs out.
 
     Attributes:
-        feed: The source, which is read once.
-        file: Where to keep the first pass, if there will be another.
+        feed: The source.
+        file: Where to keep the first pass for the others, unless it `is_repeatable`.
         recent: The last few batches.
     """
 
@@ -100,6 +101,10 @@ class Data:
         self.recent: collections.deque[Packed] = collections.deque(maxlen=_RECENT)
         self._frames: list[Frame] = []
 
+    @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.feed.batches, _Rows | list | tuple | None)
+
     def first(self) -> Packed:
         """The first batch, which the first pass still gives."""
         batch = self.feed.peek()
@@ -108,14 +113,17 @@ class Data:
 
     def __iter__(self) -> Iterator[Packed]:
         if self.file is None or not self._frames:
-            yield from self._first_pass()
+            yield from self._read()
             return
         self.file.seek(0)
         for frame in self._frames:
             yield Packed(pickle.load(self.file), frame)
 
-    def _first_pass(self) -> Iterator[Packed]:
-        feed = self.feed
+    def _read(self) -> Iterator[Packed]:
+        if (feed := self.feed).done:
+            self.recent.clear()
+            feed.done = 0
+            feed.begin_epoch(0)
         while True:
             for batch in feed.rest_of_epoch():
                 feed.advance()

@@ -23,19 +23,22 @@ def is_number(x: Any) -> bool:
     return isinstance(x, int | float) and not isinstance(x, bool)
 
 
+def _unwrapped(x: Any) -> Any:
+    return x.item() if eqx.is_array(x) and x.ndim == 0 else x
+
+
 def as_grid(given: Mapping[str, Any]) -> Grid:
     """With Python numbers in place of arrays, since only those are checked."""
     if not given:
         raise ValueError('`grid` is empty. Try `{"learning_rate": [1e-3, 1e-2, 0.1]}`.')
     grid = {}
     for name, values in given.items():
-        is_one = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
-        if is_one or (eqx.is_array(values) and np.ndim(values) == 0):
+        values = _unwrapped(np.asarray(values) if eqx.is_array(values) else values)
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise TypeError(
                 f"`grid[{name!r}]` must be a list of values to try, but got {values!r}."
             )
-        values = np.asarray(values) if eqx.is_array(values) else values
-        grid[name] = [x.item() if eqx.is_array(x) and not x.ndim else x for x in values]
+        grid[name] = [_unwrapped(x) for x in values]
         if not grid[name]:
             raise ValueError(f"`grid[{name!r}]` has no values to try.")
     return grid

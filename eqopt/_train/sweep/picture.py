@@ -27,7 +27,7 @@ def _places(axes: "Axes", values: list[Any]) -> np.ndarray:
     if all(map(is_number, values)):
         places = np.argsort(np.argsort(values))
     labels = [literal(label(x)) for x in values]
-    slant = dict(rotation=20, ha="right") if len("".join(labels)) > 40 else {}
+    slant: Any = dict(rotation=20, ha="right") if len("".join(labels)) > 40 else {}
     axes.set_xticks(places, labels, **slant)
     return places
 

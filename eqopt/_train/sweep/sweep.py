@@ -160,7 +160,7 @@ def sweep(
             a number for a schedule is its peak. Or a function that takes those names
             as keywords, and returns an optimizer or an Optax transformation.
         batches: As for `fit`, or as for `run`: a tree of arrays with a row for each
-            step. They are read once.
+            step.
         grid: The values to try for each name.
         validate: Called once for each run, with its last model from `eval_params`.
             Without it, the score is that model's mean loss on the last 20 batches.
@@ -176,7 +176,7 @@ def sweep(
         in_backward: As for `make_step`.
         rows: As for `make_step`.
         chunk_size: The most runs to train at once. By default, as many as surely fit
-            in memory. With several chunks, the batches wait in a temporary file.
+            in memory. For later chunks, a loader's batches wait in a temporary file.
         progress: Whether to show a progress bar.
 
     Raises:
@@ -227,7 +227,7 @@ def sweep(
 
     judge, outcomes = Judge(start, data, validate, score), {}
     with contextlib.ExitStack() as stack:
-        if len(plan) > 1:
+        if len(plan) > 1 and not data.is_repeatable:
             data.file = stack.enter_context(tempfile.TemporaryFile())
         total = None if feed.total is None else feed.total * len(plan)
         show = stack.enter_context(progress_bar(0, total, progress))
