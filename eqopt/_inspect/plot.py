@@ -181,7 +181,7 @@ def plot(history: Mapping[str, Any]) -> "Figure":
 
     The panels are the loss, the results of `validate`, the learning rate, the gradient
     norm, the loss scale, the skipped steps and `Monitor`'s norms by layer, as far as
-    the history has them. The gradient norm comes from a `ClipByGlobalNorm`.
+    the history has them. A `ClipByGlobalNorm` puts the gradient norm there.
 
     Returns:
         A pyplot figure: call its `savefig`, or `plt.show()`.

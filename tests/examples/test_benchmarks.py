@@ -36,6 +36,7 @@ TABLES = {
     "precision": [["float32", "bfloat16 state", "int8 state", "optax.adamw"]],
     "precision_loss": [["float32", "Kahan"]],
     "steps": [list(steps.recipes()), 1, 1],
+    "sweep_speed": [3],
     "watching": [4, ["AdamW", "Monitor(every=10)", "Monitor(every=1)"]],
     "zoo": [2],
 }

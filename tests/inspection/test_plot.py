@@ -63,7 +63,7 @@ def test_a_run_that_ends_early_in_bfloat16():
         until=lambda logs: logs["loss"] < 0.1,
     )
     found = rendered(eqopt.plot(history))
-    assert list(found) == ["loss", "learning rate"]
+    assert list(found) == ["loss", "learning rate", "gradient norm"]
     assert found["loss"].lines[0].get_ydata().tolist() == [1, 0.25, 0.0625]
     with pytest.raises(ValueError, match="several runs"):
         eqopt.plot(jax.tree.map(lambda x: x[None], history))
