@@ -18,16 +18,17 @@ from jax.extend.core import Literal
 NOISE = "noise"
 """The label of an array of random numbers."""
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh
+_NAMES = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh
     bitcast_convert_type cbrt ceil clamp complex conj convert_element_type copy
     cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
     is_finite le log log1p logistic lt max mesh_cast min mul name ne neg nextafter
     not or pmax pmin pow psum psum_invariant pvary real reduce_precision rem
     reshard round rsqrt select_n sharding_constraint shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor""".split()
-)
+    stop_gradient sub tan tanh xor
+"""
+_ELEMENTWISE = frozenset(_NAMES.split())
 _EACH_APART = "optimization_barrier", "device_put"
 _CALLS = "jit", "closed_call", "remat2"
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
@@ -137,7 +138,7 @@ class Walk:
             self.marked[params["name"]] += inputs
             return [Dependence(frozenset([params["name"]]))]
         if name == "custom_vmap_call" and eqn.outvars[0].aval.dtype == bool:
-            # This is `anywhere`, which only picks the cheaper of two ways to one result.
+            # This is `anywhere`, which picks the cheaper of two ways to one result.
             return [Dependence()]
 
         def moved(operand: int, x: Dependence) -> Dependence:

@@ -109,7 +109,11 @@ class Backward:
             has_aux=True,
         )
         grads, self._dx = pull_after(jnp.ones_like(scaled))
-        self._late, self._early = _conjugated(grads), early
+        self._late = {
+            p: g for p, g in _conjugated(grads).items() if p in late or p not in early
+        }
+        self._early = early
+        self._tied: dict[KeyPath, Array] = {}
 
     def run(
         self, act: Act, held: Mapping[KeyPath, Held], indices: Mapping[KeyPath, Array]
@@ -147,9 +151,15 @@ class Backward:
             grads, dx = self._gradient(block, root, paths, x, dx, number)
             dx = visit(paths, grads, dx)
         grads = _conjugated(*self._pull_before(dx))
+        # Summed in the first pass only, so that the sum can take the place of a term.
+        self._tied = self._tied or {
+            path: x + self._late[path]
+            for path, x in grads.items()
+            if path in self._late
+        }
         done = {*head, *self._inside}
         first = [path for path in held if path not in done]
-        visit(first, {path: x + self._late[path] for path, x in grads.items()}, None)
+        visit(first, grads | self._tied, None)
         return held, [_total(xs) for xs in zip(*parts, strict=True)]
 
     def _gradient(

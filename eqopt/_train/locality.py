@@ -63,7 +63,7 @@ def _across(path: KeyPath, cutting: Cutting) -> _Refusal:
         return _Refusal(f"reads all rows of {quoted(path)} together", path)
     return _Refusal(
         f"reads all layers of {quoted(path)} together (if it is to treat each layer "
-        "apart, say so with `Stacked`)",
+        "apart, say so with `Stacked` or `WithLayout`)",
         path,
     )
 

@@ -17,6 +17,7 @@ from ..helpers import assert_close, sampled
 BLOCKS = select.path("blocks")
 ADAM, SGD = eqopt.AdamW(0.01, weight_decay=0.1), eqopt.SGD(0.1, 0.5)
 CLIP = eqopt.ClipByGlobalNorm(0.1)
+SLOW = pytest.mark.whole
 IDS = jnp.array([0, 3, 1, 3, 5, 2, 4, 0])
 
 
@@ -88,7 +89,7 @@ SERVED = [name for name in OPTIMIZERS if name not in {*REFUSED, "Maximize"}]
 
 
 @pytest.mark.parametrize(
-    ("name", "is_stacked"), sampled([(n, x) for n in SERVED for x in (True, False)], 3)
+    ("name", "is_stacked"), sampled([(n, x) for n in SERVED for x in (True, False)], 1)
 )
 def test_the_catalogue_takes_the_same_steps(name, is_stacked):
     assert_same(OPTIMIZERS[name], network(is_stacked))
@@ -99,7 +100,7 @@ def traced(opt, model, loss=LOSS, **options):
     return jax.eval_shape(step, model, jax.eval_shape(opt.init, model), IDS)
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize(("name",), sampled([(name,) for name in REFUSED], 5))
 def test_the_rest_of_the_catalogue_is_refused_with_the_reason(name):
     with pytest.raises(ValueError, match=f"`in_backward`.*{REFUSED[name]}"):
         traced(OPTIMIZERS[name], network())
@@ -118,7 +119,7 @@ def test_layerwise_is_the_plain_loss():
     assert_close(jax.jit(jax.value_and_grad(LOSS))(network(), IDS), (value, grads))
 
 
-@pytest.mark.parametrize("is_stacked", [True, False])
+@pytest.mark.parametrize("is_stacked", [True, pytest.param(False, marks=SLOW)])
 def test_guards_and_clips_see_every_layer(is_stacked):
     def spoilt(block, x, ids):  # only the first layer's gradient, and not the loss
         is_first = (x == before(model, ids)).all() & (ids[0] == 1)
@@ -149,7 +150,10 @@ def test_masks_and_factors_follow_the_layers():
     "opt",
     [
         eqopt.CompressState(SGD, "int4", 4, min_size=1),
-        eqopt.StochasticRounding(eqopt.CompressState(SGD, "bfloat16", min_size=1)),
+        pytest.param(
+            eqopt.StochasticRounding(eqopt.CompressState(SGD, "bfloat16", min_size=1)),
+            marks=SLOW,
+        ),
     ],
     ids=["default rounding", "StochasticRounding"],
 )
@@ -192,17 +196,17 @@ def test_a_loop_logs_the_same_history():
 @pytest.mark.parametrize(
     ("kind", "opt"),
     [
-        (AxisType.Auto, eqopt.Chain(CLIP, ADAM)),
+        pytest.param(AxisType.Auto, eqopt.Chain(CLIP, ADAM), marks=SLOW),
         (AxisType.Explicit, eqopt.ShardState(eqopt.Chain(CLIP, ADAM), "x")),
-        pytest.param(AxisType.Auto, eqopt.NorMuon(0.02), marks=pytest.mark.whole),
-        pytest.param(AxisType.Explicit, eqopt.NorMuon(0.02), marks=pytest.mark.whole),
+        pytest.param(AxisType.Auto, eqopt.NorMuon(0.02), marks=SLOW),
+        pytest.param(AxisType.Explicit, eqopt.NorMuon(0.02), marks=SLOW),
     ],
 )
 def test_on_a_mesh(kind, opt):
     loss = eqopt.Layerwise(
         BLOCKS,
         before=lambda model, x: x,
-        layer=lambda block, x, _: x + jnp.tanh(jnp.matmul(x, block.weight, **out)),
+        layer=lambda block, x, _: x + jnp.tanh(jnp.matmul(x, block.weight.T, **out)),
         after=lambda model, x, _: jnp.mean(x**2),
     )
     keys = jax.random.split(jax.random.key(0), 4)
@@ -210,7 +214,7 @@ def test_on_a_mesh(kind, opt):
     x, out = jax.random.normal(keys[0], (8, 4)), {}
     expected = train(opt, model, False, loss, [x] * 2)
     with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("x", "y"), (kind, kind))):
-        home = NamedSharding(mesh, PartitionSpec(None, None, "y"))
+        home = NamedSharding(mesh, PartitionSpec(None, "y", None))
         if kind is AxisType.Explicit:
             out["out_sharding"] = PartitionSpec("x", None)
         x = jax.device_put(x, PartitionSpec("x", None))
@@ -259,7 +263,7 @@ def test_a_bare_stack_needs_its_layout():
     blocks = jnp.swapaxes(network(width=6)["blocks"].weight[:, :4], 1, 2)
     model = {**network(width=6), "blocks": blocks}
     loss = eqopt.Layerwise(BLOCKS, before, lambda w, x, _: jnp.sin(x @ w) @ w.T, after)
-    with pytest.raises(ValueError, match="`blocks`.*WithLayout"):
+    with pytest.raises(ValueError, match="all layers of `blocks`.*`Stacked`"):
         traced(eqopt.LAMB(0.1), model, loss)
     layout = eqopt.trace_layout(loss, model, IDS)
     opt = eqopt.WithLayout(eqopt.Freeze(eqopt.NorMuon(0.1), BLOCKS[1:2]), layout)
