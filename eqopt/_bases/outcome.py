@@ -44,7 +44,11 @@ class Outcome:
 
     @property
     def weights(self) -> Params:
-        """The weights after it, in full precision, with holes for those left still."""
+        """The weights after the step, with `None` for those that it leaves alone.
+
+        They are at least float32, and are the values that will be stored: already
+        rounded for a 16-bit weight, unless `inner` keeps more, as `MasterWeights` does.
+        """
         context = self._context
         context._call.need_params(context._stage)
         context._infer("owns_weights")

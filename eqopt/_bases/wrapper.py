@@ -119,28 +119,33 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
         self, grads: Updates, state: State, params: Params, call: Call
     ) -> tuple[PyTree, State]:
         state = self._started(state, params, call.model)
-        own = None if self.shares_state else state
-        if isinstance(own, AbstractAnchoredState):
+        if isinstance(state, AbstractAnchoredState) and not self.shares_state:
             call.need_params(self)
-            own = state = _following_edits(own, params, call.model)
-        rule, inner = self._at_step(own), self._children(state, params, call.model)[0]
+            state = _following_edits(state, params, call.model)
+        own = None if self.shares_state else state
+        wrapper, (inner, *_) = (
+            self._at_step(own),
+            self._children(state, params, call.model),
+        )
         form = Want.STEPS if self.needs_step else call.want
         context = WrapperContext(
-            rule, params, call.model, grads, own, call, inner, form
+            wrapper, params, call.model, grads, own, call, inner, form
         )
-        outcome, new = rule.wrap(grads, state, context)
+        outcome, returned = wrapper.wrap(grads, state, context)
         results = outcome._finished()
         if self.shares_state:
             return results, outcome.inner_state
-        new = self._next_state(new, state, context._still(results))
+        new = self._next_state(returned, state, context._still(results))
         if isinstance(new, AbstractAnchoredState):
             new = _anchored(new, eqx.combine(call.moved(results, params), params))
-        name = self._inner_field(state)
-        new, old = (
-            dataclasses.replace(cast(Any, x), **{name: None}) for x in (new, own)
-        )
-        new = eqx.combine(each(cast_like, new, old), old)
-        return results, dataclasses.replace(new, **{name: outcome.inner_state})
+        return results, self._completed(new, state, outcome.inner_state)
+
+    def _completed(self, new: Any, old: Any, inner_state: OptState) -> Any:
+        """`new` in the dtypes of `old`, which fills each `None`."""
+        name = self._inner_field(old)
+        new, old = (dataclasses.replace(x, **{name: None}) for x in (new, old))
+        filled = eqx.combine(each(cast_like, new, old), old)
+        return dataclasses.replace(filled, **{name: inner_state})
 
     def _views(self) -> Views:
         """Its own, and after them those of the optimizers inside."""

@@ -135,13 +135,13 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
 
             return own.then(earlier) if i else call.objective
 
-        stack, states, is_done = unpack(grads, self.n_in), [], False
+        stack, states, writes_weights = unpack(grads, self.n_in), [], False
         children = self._children(state, params, call.model)
         applying = _applying_rates(children, call.model) if call.rates else {}
         for i, child in enumerate(children[:n]):
             stage, weights = self.stages[i], child.params
             # The last stage finishes the job, so that any `cond` in it has the write.
-            is_done = i == len(state) - 1 and _are_same(weights, params)
+            writes_weights = i == len(state) - 1 and _are_same(weights, params)
             rates = {p: x for p, x in call.rates.items() if applying.get(p) == i}
             told = dataclasses.replace(call, objective=objective(i), rates=rates)
             results, new = apply_around(
@@ -150,17 +150,17 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
                 pack(stack[: stage.n_in]),
                 child.state,
                 weights,
-                told if is_done else told.wanting(Want.UPDATES),
+                told if writes_weights else told.wanting(Want.UPDATES),
             )
             if child.hidden and stage.n_in > stage.n_out == 1:
                 results = overlaid(
                     child.hidden,
-                    params if is_done and call.want is Want.WEIGHTS else None,
+                    params if writes_weights and call.want is Want.WEIGHTS else None,
                     results,
                 )
             stack[: stage.n_in] = unpack(results, stage.n_out)
             states.append(new)
-        if is_done or call.want is Want.UPDATES:
+        if writes_weights or call.want is Want.UPDATES:
             return pack(stack), tuple(states)
         return call.emit(pack(stack), params), tuple(states)
 
@@ -180,6 +180,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
 def _frozen_by(child: Child, model: PyTree) -> Picks:
     """The layers and rows that are frozen in or before it, and so for later stages."""
     hidden = dict(child.hidden or {})
+    # Only a wrapper that routes, as `Freeze` does, can. Others are spared the walk.
     may_freeze = any(x._wraps and x._joins == "route" for x in within(child.optimizer))
     for visit in walk(child, model) if may_freeze and child.params is not None else ():
         for path, pick in (visit.hidden or {}).items():

@@ -30,7 +30,7 @@ from .gate import Gate
 from .gradients import check_reduced
 from .keys import stage_numbers
 from .missed import marked, missed_after
-from .objective import Objective
+from .objective import Objective, split_extra
 from .order import check_order, nest_of
 from .shards import check_shards, shard_number
 from .starts import Frozen, all_paused, unseen_leaves
@@ -81,17 +81,35 @@ class Call:
     shard: Array | None = None
     salt: Array | None = None
 
+    @staticmethod
+    def first(
+        optimizer: Any,
+        want: Want,
+        model: PyTree,
+        extra: Mapping[str, Any],
+        *,
+        has_params: bool = True,
+    ) -> "Call":
+        """The call of the outermost optimizer, from the user's extra arguments."""
+        objective, rest = split_extra(extra, model)
+        return Call(want, model, has_params, objective, rest, outermost=optimizer)
+
     def run(
         self, grads: Updates, state: OptState, params: Params
     ) -> tuple[PyTree, OptState]:
-        """Apply the outermost optimizer, and check what goes in and what comes out."""
+        """Apply the outermost optimizer, with all that is done once for a step."""
         check_types((grads, params), state)
+
+        # Count the steps that some weights miss, for bias corrections: `starts.py`. An
+        # Optax state cannot, so it is marked, and refuses such a weight later.
         unseen = set() if self.has_params else unseen_leaves(state, params)
         missing = (leaves(params).keys() - leaves(grads).keys()) | unseen
         missed = missed_after(state, params, missing, "flush" not in self.extra)
         state = marked(state, {})
         frozen = self._frozen(state, params)
         state = frozen.before_step(frozen.with_room(state, missing))
+
+        # Add what any stage may need to know of the whole recipe.
         opt = self.outermost
         call = dataclasses.replace(
             self._kept_private() if is_private(state) else self,
@@ -99,13 +117,16 @@ class Call:
             shard=shard_number(params),
             salt=step_salt(opt, state, params),
         )
-        step = functools.partial(opt._apply, grads, state, params, call)
-        grads = check_shards(Child(opt, state, params), self.model, grads, step)
-        new = opt._apply(grads, state, params, call)
-        check_types(*new)
-        check_reduced(opt, grads, params, new, (params, state))
-        after = all_paused(new[1], state, dict.fromkeys(unseen, True))
-        return new[0], marked(frozen.after_step(after), missed)
+
+        def apply(grads: Updates) -> tuple[PyTree, OptState]:
+            return opt._apply(grads, state, params, call)
+
+        top = Child(opt, state, params)
+        results, new = apply(check_shards(top, self.model, grads, apply))
+        check_types(results, new)
+        check_reduced(opt, grads, params, (results, new), (params, state))
+        new = all_paused(new, state, dict.fromkeys(unseen, True))
+        return results, marked(frozen.after_step(new), missed)
 
     def _frozen(self, state: OptState, params: Params) -> Frozen:
         """For the whole model, also if `params` is only a piece of it."""

@@ -86,9 +86,12 @@ class Gate:
         pred: ArrayLike,
         if_true: Callable[[], PyTree],
         if_false: Callable[[PyTree], PyTree],
-        is_guard: bool,
+        usually: bool,
     ) -> PyTree:
-        """`if_true()`, or else `if_false(shapes)`, given the shapes of the former."""
+        """`if_true()`, or else `if_false(shapes)`, given the shapes of the former.
+
+        With `usually` it is a guard, whose `pred` nearly always holds.
+        """
         if not isinstance(pred, jax.core.Tracer):
             return if_true() if pred else if_false(jax.eval_shape(if_true))
         is_taken = jnp.asarray(pred, bool)
@@ -98,7 +101,7 @@ class Gate:
 
         @jax.jit  # so that it is traced once for both forms
         def first() -> PyTree:
-            with self._inside(is_taken if is_guard else None):
+            with self._inside(is_taken if usually else None):
                 new = if_true()
                 pairs = (self._held.get(id(x)) for x in jax.tree.leaves(new))
                 held[:] = (pair and pair[1] for pair in pairs)
@@ -127,7 +130,7 @@ class Gate:
 
         work, shapes = jax.make_jaxpr(first, return_shape=True)()
         # A dropped step must run no callback, and move nothing from the host.
-        if is_guard and not work.effects and not any(map(is_on_host, work.consts)):
+        if usually and not work.effects and not any(map(is_on_host, work.consts)):
             return self._hold(lax.platform_dependent(cpu=branch, default=select), idle)
         return self._hold(branch(), idle)
 

@@ -23,7 +23,6 @@ from .._numerics.trees import trainable
 from .._optax.states import is_private
 from .._typing import OptState, PyTree
 from .call import Call, Want
-from .objective import split_extra
 from .order import Nest, OrderError, check_order, nest_of, refusal
 from .traits import is_ours, is_stage, within
 from .walk import Child
@@ -79,8 +78,8 @@ def check_recipe(
             grads = jax.tree.map(lambda w: jnp.stack([w, w]), params)
         zero = jnp.zeros(())
         loss = dict(value=zero, grad=params, value_fn=lambda _: zero)
-        given = split_extra(loss | {"residual_fn": trainable}, model)
-        call = Call(Want.UPDATES, model, True, *given, outermost=optimizer)
+        extra = loss | {"residual_fn": trainable}
+        call = Call.first(optimizer, Want.UPDATES, model, extra)
         call.run(grads, state, params)
 
     try:

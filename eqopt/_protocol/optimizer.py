@@ -26,7 +26,6 @@ from .descent import check_descent, descending
 from .gradients import aligned, check_results, conjugated, integer_zeros
 from .inference import check_recipe
 from .keys import independent_keys
-from .objective import split_extra
 from .order import check_order, nest_of
 from .starts import Frozen
 from .streams import MultiStream, weights_after
@@ -203,7 +202,7 @@ def _aligned(
 def _step(
     optimizer: AbstractOptimizer[Any],
     grads: PyTree,
-    params: PyTree,
+    model: PyTree,
     state: PyTree,
     conjugate: bool | None,
     extra: dict[str, Any],
@@ -215,20 +214,18 @@ def _step(
             f"has {optimizer.n_in} and {optimizer.n_out}. Fork the gradient with a "
             "`Reorder` before it and join the results with a `Merge`, or call `update`."
         )
-    if params is None and jax.tree.leaves(grads):
+    if model is None and jax.tree.leaves(grads):
         raise ValueError("`step` needs `params`: call `step(grads, params, state)`.")
-    checks.check_arguments(grads, params, state, is_step=True)
-    grads, extra = conjugated(_aligned(optimizer, grads, params), extra, conjugate)
-    checks.check_state(state, abstract_state(optimizer, params))
-    weights = trainable(params)
-    check_descent(Child(optimizer, state, weights), params)
-    call = Call(
-        Want.WEIGHTS, params, True, *split_extra(extra, params), outermost=optimizer
-    )
-    results, state = call.run(grads, state, weights)
-    check_results(results, weights)
+    checks.check_arguments(grads, model, state, is_step=True)
+    grads, extra = conjugated(_aligned(optimizer, grads, model), extra, conjugate)
+    checks.check_state(state, abstract_state(optimizer, model))
+    params = trainable(model)
+    check_descent(Child(optimizer, state, params), model)
+    call = Call.first(optimizer, Want.WEIGHTS, model, extra)
+    results, state = call.run(grads, state, params)
+    check_results(results, params)
     new = leaves(results)
-    return [new.get(path) for path in leaves(params)], state
+    return [new.get(path) for path in leaves(model)], state
 
 
 @eqx.filter_jit
@@ -250,9 +247,7 @@ def _update(
         params = jax.tree.map(jnp.zeros_like, grads)
         grads = checks.with_state(grads, state, abstract_state(optimizer, params))
     weights, model = trainable(params), _whole(optimizer, params)
-    call = Call(
-        Want.UPDATES, model, has_params, *split_extra(extra, model), outermost=optimizer
-    )
+    call = Call.first(optimizer, Want.UPDATES, model, extra, has_params=has_params)
     updates, new = call.run(grads, state, weights)
     if has_params and (optimizer.n_in, optimizer.n_out) == (1, 1):
         updates = _addable(Child(optimizer, state, weights), updates, call)

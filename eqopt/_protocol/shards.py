@@ -100,7 +100,7 @@ def _differ(weights: list[Array], axes: tuple[Hashable, ...]) -> Array:
 
 
 def check_shards(
-    top: Child, model: PyTree, grads: Updates, step: Callable[[], Any]
+    top: Child, model: PyTree, grads: Updates, step: Callable[[Updates], Any]
 ) -> Updates:
     """Refuse `step` if it would differ from the same step outside the `shard_map`.
 
@@ -121,7 +121,7 @@ def check_shards(
     if not axes or not split:
         return grads
 
-    program = jax.make_jaxpr(step)()
+    program = jax.make_jaxpr(lambda: step(grads))()
     deeds = [_deed(eqn, axes if is_recorded else None) for eqn in _equations(program)]
     for visit in walk(top, model):
         stage = visit.optimizer
