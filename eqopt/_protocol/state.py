@@ -148,20 +148,20 @@ def fields_of(state: Any, *roles: Role) -> dict[str, Any]:
     return {key: getattr(state, key) for key, x in declared.items() if x.role in roles}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Joined:
+class Joined(tuple[Any, ...]):
     """The path and the shape of each leaf in the vector of a `Flatten`.
 
     Without leaves it equals any other, since Optax's `tree_map_params` lines a state up
     with that of an empty model.
     """
 
-    leaves: tuple[tuple[tuple[str, ...], tuple[int, ...]], ...]
-
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Joined):
+        if not isinstance(other, tuple):
             return False
-        return not self.leaves or not other.leaves or self.leaves == other.leaves
+        return not self or not other or tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
         return 0
@@ -185,7 +185,7 @@ class AbstractCountedState(AbstractState):
     start: Shared[dict[str, Int[Array, "..."]] | None] = eqx.field(
         default=None, kw_only=True
     )
-    joined: Joined | None = eqx.field(
+    joined: tuple[Any, ...] | None = eqx.field(
         default=None, kw_only=True, static=True, repr=False
     )
 
