@@ -190,13 +190,13 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
 
         weights = each(lambda _, w: w, grads, context.weights)
         s, y = each(change, weights, state.params), each(change, grads, state.updates)
-        curvature = dot(s, y)
+        curvature, size = dot(s, y), norm(y)
         rho = state.weights_memory.at[newest].set(divide(1, curvature))
         s = each(remember, s, state.diff_params_memory)
         y = each(remember, y, state.diff_updates_memory)
         scale = 1
         if self.scale_init_precond:
-            size, slope = norm(y), norm(grads)
+            slope = norm(grads)
             blind = first = 1 / jnp.maximum(1, slope)
             if self.searches:
                 # The search can only lengthen a step that is not lost in rounding.
