@@ -49,11 +49,12 @@ def rows(linear: Map, like: Vector, chunk_size: int) -> Array:
 
 def jacobian(fn: Map, w: Vector, chunk_size: int) -> tuple[Vector, Array]:
     """`fn(w)` and its Jacobian, in the mode that takes fewer passes."""
-    if len(w) <= len(r := fn(w)):
+    if len(w) <= jax.eval_shape(fn, w).size:
         # A `custom_vjp`, such as Diffrax's default adjoint, has no forward mode.
         with contextlib.suppress(TypeError):
-            return r, rows(jax.linearize(fn, w)[1], w, chunk_size).T
-    _, pull = jax.vjp(fn, w)
+            r, push = jax.linearize(fn, w)
+            return r, rows(push, w, chunk_size).T
+    r, pull = jax.vjp(fn, w)
     return r, rows(lambda e: pull(e)[0], r, chunk_size)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import equinox as eqx
 import jax
@@ -49,6 +49,11 @@ class _Traced(eqx.Module):
         self.constants = [jnp.asarray(x) for x in closed.consts]
         run = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
         self.program = _Program(closed.jaxpr, Fingerprint(run, self.constants, w))
+
+    @property
+    def size(self) -> int:
+        """That of its result."""
+        return cast(jax.core.ShapedArray, self.program.jaxpr.outvars[0].aval).size
 
     def __call__(self, w: Vector) -> Array:
         return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, w)[0]

@@ -199,9 +199,7 @@ def solve(
         raise ValueError("SSBroyden takes no `bounds`. Use LBFGS or GaussNewton.")
     problem = Problem.of(loss, parameters, args, box)
     if isinstance(inner, GaussNewton):
-        inner._check_size(
-            parameters.start, eqx.filter_eval_shape(problem.fn, parameters.start).size
-        )
+        inner._check_size(parameters.start, problem.fn.size)
     elif isinstance(inner, SSBroyden):
         inner._check_size(parameters.start)
     kind: Any = TrustRegion if isinstance(inner, GaussNewton) else QuasiNewton

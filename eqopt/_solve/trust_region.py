@@ -12,7 +12,6 @@ that would cross a bound is stopped, and the step of the others is found again.
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -33,7 +32,7 @@ from .stopping import (
     noise,
     probe,
 )
-from .subproblems import Steps, Subproblem, linearise
+from .subproblems import Steps, Subproblem, blank, linearise
 
 _REJECTIONS = 30
 
@@ -70,11 +69,10 @@ class TrustRegion(eqx.Module):
     rtol: float = eqx.field(static=True)
 
     def start(self, w: Vector) -> _State:
-        _, like = eqx.filter_eval_shape(linearise, self.problem, self.solver, w)
         progress, no = Progress.before(w), jnp.zeros_like(w, bool)
         return _State(
             progress,
-            jax.tree.map(jnp.zeros_like, like),
+            blank(self.problem, self.solver, w),
             scale=jnp.zeros_like(w),
             radius=jnp.zeros((), w.dtype),
             rejections=jnp.int32(0),
@@ -103,7 +101,7 @@ class TrustRegion(eqx.Module):
         # A gain that is lost in the rounding of the loss still shows in its gradients.
         blur = jnp.sqrt(at.value) * self._rounding(at, state.linear)
         blur = 16 * (blur + self.problem.eps * at.value)
-        is_level = jnp.maximum(abs(gained), promised) <= blur
+        is_level = (jnp.maximum(abs(gained), promised) <= blur) & ~state.is_limited
         gained = jnp.where(is_level, -product(at.grad + trial.grad, step) / 2, gained)
         ratio = jnp.where(trial.is_finite & (promised > 0), gained / promised, -1)
         is_step = (ratio > 1e-4) & ~state.is_fresh & ~state.is_probe
@@ -114,14 +112,14 @@ class TrustRegion(eqx.Module):
         radius = jnp.where(ratio < 0.25, taken / 4, radius)
         scale = jnp.where(is_step, jnp.maximum(state.scale, linear.norms), state.scale)
         # At first the parameters may change by their own size, if they have one.
-        size = length(linear.norms * trial.w)
-        first = jnp.where(size > 0, size, 100 * jnp.sqrt(trial.value))
+        size, misfit = length(linear.norms * trial.w), jnp.sqrt(trial.value)
+        least = jnp.where(size > 0, self.problem.eps ** (1 / 3), 100) * misfit
         moves = is_step | state.is_fresh
         return state._replace(
             progress=state.progress.after(trial, is_step),
             linear=choose(moves, linear, state.linear),
             scale=jnp.where(state.is_fresh, linear.norms, scale),
-            radius=jnp.where(state.is_fresh, first, radius),
+            radius=jnp.where(state.is_fresh, jnp.maximum(size, least), radius),
             rejections=jnp.where(moves, 0, state.rejections + 1),
             was_stopped=jnp.where(is_step, state.is_stopped, state.was_stopped),
         )
@@ -129,11 +127,12 @@ class TrustRegion(eqx.Module):
     def _steps(self, state: _State, free: Array) -> tuple[Vector, Steps, Array]:
         """The next trial, the steps without bounds, and what a bound has stopped."""
         w, box = state.progress.at.w, self.problem.box
+        # Under `vmap`, a fit that has ended must not ask the whole batch for more work.
+        radius = jnp.where(state.progress.code == Code.RUNNING, state.radius, jnp.inf)
 
         def solve(free: Array, moved: Vector) -> Steps:
             units = jnp.where(free, divide(1, state.scale), 0)
-            arguments = self.problem, self.solver, units, state.radius, moved
-            return state.linear.steps(*arguments)
+            return state.linear.steps(self.problem, self.solver, units, radius, moved)
 
         steps = solve(free, jnp.zeros_like(w))
         if box is None:

@@ -1,7 +1,7 @@
 """`solve` and `covariance` on standard problems, beside SciPy and Optimistix.
 
-eqopt has its default settings. The others get exact derivatives, and for the NIST
-problems the settings that solve the most.
+eqopt has its default settings, but for `max_steps`. On NIST's problems the others get
+exact derivatives and tight tolerances, and SciPy also `x_scale="jac"`.
 """
 
 import collections
@@ -195,24 +195,31 @@ def batched(n):
         fall = exp(-p[1] * T)
         return np.stack([fall, -p[0] * T * fall, np.ones_like(T)], 1)
 
-    def scipys(ys):
+    def scipys(jacobian, ys):
         fit = functools.partial(scipy.optimize.least_squares, decay, START, jacobian)
         fits = [fit(args=(y, np.exp)) for y in ys[: n // 10]]
         return np.stack([x.x for x in fits]), np.array([x.nfev for x in fits])
 
-    ys, seconds, results = decays(n), collections.defaultdict(list), {}
-    runs = jax.jit(jax.vmap(ours)), scipys, jax.jit(jax.vmap(optimistixs))
+    runs = {
+        "eqopt": jax.jit(jax.vmap(ours)),
+        "SciPy": functools.partial(scipys, "2-point"),
+        "Optimistix": jax.jit(jax.vmap(optimistixs)),
+        "SciPy with a Jacobian": functools.partial(scipys, jacobian),
+    }
+    ys, times, results = decays(n), collections.defaultdict(list), {}
     for _ in range(6):
-        for library, run in zip(LIBRARIES, runs, strict=True):
+        for name, run in runs.items():
             start = time.process_time()
-            results[library] = jax.block_until_ready(run(ys))
-            factor = 10 if run is scipys else 1
-            seconds[library].append(factor * (time.process_time() - start))
+            results[name] = jax.block_until_ready(run(ys))
+            factor = n / len(results[name][0])
+            times[name].append(factor * (time.process_time() - start))
     for found, _ in results.values():
         np.testing.assert_allclose(found[: n // 10], results["SciPy"][0], atol=1e-4)
+    *seconds, by_hand = (float(np.median(x[1:])) for x in times.values())
     return [
-        [f"{n:,} fits, seconds", *(float(np.median(x[1:])) for x in seconds.values())],
-        ["evaluations of the slowest", *(int(x.max()) for _, x in results.values())],
+        [f"{n:,} fits, CPU seconds", *seconds],
+        ["with a Jacobian written by hand", "", by_hand, ""],
+        ["evaluations of the slowest", *(int(results[x][1].max()) for x in LIBRARIES)],
     ]
 
 

@@ -1,4 +1,4 @@
-"""Error against seconds on three scientific problems, beside other libraries.
+"""The table of `fits`, and error against seconds on three scientific problems.
 
 The clock is the process's CPU time, so run it on one core, as with `taskset -c 0`.
 """
@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 
 import eqopt
 import equations
+import fits
 import harness
 
 FLOOR = 1e-12  # errors below this differ only by rounding
@@ -276,6 +277,7 @@ def accuracies(steps):
 
 def main(argv=None, path="solvers.png"):
     quick = harness.is_quick(__doc__, argv)
+    fits.main(quick)
     accuracies({"GaussNewton": 1} if quick else {"SSBroyden": 3000, "GaussNewton": 500})
     problems = {
         "Poisson": equations.poisson,

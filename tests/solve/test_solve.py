@@ -194,11 +194,11 @@ def test_python_floats_are_fitted_and_the_report_names_them():
 
     def residuals(m):
         line, (offset, fixed) = m["line"], m["rest"]
-        return line.slope * decay.T**line.power + offset + fixed - decay.Y
+        return line.slope.astype(float) * decay.T**line.power + offset + fixed - decay.Y
 
     model = {"line": Line(jnp.zeros((), "float32"), 1.0), "rest": (0.0, 2.0), "id": "a"}
     solver = eqopt.Freeze(GaussNewton(), eqopt.select.path("rest.1"))
-    fit = solve(SumOfSquares(lambda m: residuals(m).astype(float)), model, solver)
+    fit = solve(SumOfSquares(residuals), model, solver)
     slope, offset = np.polyfit(decay.T, decay.Y - 2, 1)
     assert_close(fit.model, {**model, "line": Line(slope, 1.0), "rest": (offset, 2.0)})
     assert fit.model["line"].slope.dtype == "float32"
