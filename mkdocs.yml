@@ -41,6 +41,7 @@ plugins:
 nav:
   - Getting started:
       - index.md
+      - concepts.md
       - recipes.md
       - choosing.md
       - optax.md
@@ -64,9 +65,7 @@ nav:
       - watching.md
       - sharding.md
       - checkpoints.md
-      - streams.md
-      - trees.md
-      - control.md
+      - utilities.md
       - compat.md
   - About:
       - benchmarks.md
