@@ -34,9 +34,9 @@ class Route(AbstractGrouped[RouteState]):
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.Route((eqopt.select.matrices, eqopt.SGD(0.5)), default=None)
-        >>> w = [jnp.ones((1, 1)), jnp.ones(1)]
-        >>> print(*opt.step(w, w, opt.init(w))[0])
-        [[0.5]] [1.]
+        >>> w = [jnp.ones((2, 2)), jnp.ones(1)]
+        >>> print(*(x.mean() for x in opt.step(w, w, opt.init(w))[0]))
+        0.5 1.0
     """
 
     selectors: tuple[AbstractSelector, ...] = eqx.field(static=True)
