@@ -30,10 +30,13 @@ from ._streams import (
 
 
 class Chain(AbstractMultiStream[tuple[Any, ...]]):
-    """Run stages one after another. The state is a tuple of theirs.
+    """Apply transformations and optimizers in order, like `optax.chain`.
 
-    A chain carries a stack of update trees, which usually holds one. Each stage takes
-    `n_in` of them from the top, and pushes `n_out`.
+    The state is a tuple of the stages' states.
+
+    Usually one pytree of updates passes from stage to stage. With `Reorder`, `Parallel`
+    and `Merge`, a chain carries a stack of such pytrees, called streams. Each stage
+    takes `n_in` streams from the top of the stack, and pushes `n_out`.
 
     Args:
         *stages: Optimizers, transforms or Optax transformations.
@@ -128,7 +131,7 @@ class Chain(AbstractMultiStream[tuple[Any, ...]]):
                 ):
                     raise ValueError(
                         f"{self._name(i)} takes a gradient of its own, which cannot "
-                        "follow several streams. Put it around the Chain."
+                        "follow several streams. Put that stage around the Chain."
                     )
                 plain = call.wanting(Want.UPDATES)
                 return self._through(i, grads, state, params, plain)[0]

@@ -45,21 +45,24 @@ def _rescale(
 
 
 class Graft(AbstractOptimizer[tuple[Any, Any]]):
-    r"""Step where one optimizer points, as far as another would go.
+    r"""Grafting: take the direction of one optimizer, with the step size of another.
 
-    For each leaf, or layer of a stack, with updates $d$ and $m$, the update is
-    $d \|m\| / \|d\|$, or zero if $d$ is. The state is the pair of theirs.
+    The update is $d \|m\| / \|d\|$, or zero if $d$ is zero. The norms are taken for
+    each parameter, or for each layer of stacked layers. The state is the pair of the
+    two optimizers' states.
+
 
     From Agarwal et al., *Disentangling
     Adaptive Gradient Methods from Learning Rates*, arXiv 2002.11803.
 
     Args:
-        direction: Gives $d$.
-        magnitude: Gives $m$.
+        direction: The optimizer whose update $d$ sets the direction.
+        magnitude: The optimizer whose update $m$ sets the norm.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Graft(eqopt.Adam(1.0), eqopt.SGD(0.25)), jnp.array([8.0])
+        >>> opt = eqopt.Graft(eqopt.Adam(1.0), eqopt.SGD(0.25))
+        >>> w = jnp.array([8.0])
         >>> print(opt.step(w, w, opt.init(w))[0])
         [6.]
     """

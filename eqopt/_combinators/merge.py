@@ -15,17 +15,19 @@ from ._streams import AbstractMultiStream
 
 
 class Merge(AbstractMultiStream[tuple[()]]):
-    """Join streams into one, leaf by leaf.
+    """Combine several streams of updates in a `Chain` into one.
 
-    A leaf that is untouched in any of them stays untouched.
+    `fn` is called once for each parameter. A parameter whose update is `None` in any
+    stream is not updated.
 
     Args:
         fn: Takes one array from each stream, the top one first, and returns an array.
-        n_in: How many streams it joins.
+        n_in: The number of streams to combine.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> merge, streams = eqopt.Merge(jnp.maximum), (jnp.zeros(1), jnp.ones(1))
+        >>> merge = eqopt.Merge(jnp.maximum)
+        >>> streams = (jnp.zeros(1), jnp.ones(1))
         >>> print(merge.update(streams, merge.init(streams))[0])
         [1.]
     """

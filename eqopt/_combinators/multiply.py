@@ -67,7 +67,8 @@ class AbstractMultiplier(AbstractAround[Any]):
             if path in rates and path not in stages:
                 raise ValueError(
                     f"{type(self).__name__}: no stage of `inner` applies a learning "
-                    f"rate to {quoted(path)}. Put it around the optimizer."
+                    f"rate to {quoted(path)}. Put {type(self).__name__} around the "
+                    "optimizer."
                 )
             if path not in stages or (stage := stages[path].optimizer) is None:
                 continue
@@ -80,12 +81,14 @@ class AbstractMultiplier(AbstractAround[Any]):
             if path in decays and isinstance(stage, HasPosterior):
                 raise ValueError(
                     f"{name} cannot change the decay of {quoted(path)}, which is the "
-                    f"prior of {other}. Give it a {other} of its own with `Route`."
+                    f"prior of {other}. Give that parameter a {other} of its own with "
+                    "`Route`."
                 )
             if path in rates and stage.searches:
                 raise ValueError(
                     f"{other} searches for its next weights, and {name}'s factor for "
-                    f"{quoted(path)} would move them. Leave it out, or use `Freeze`."
+                    f"{quoted(path)} would move them. Leave that factor out, or use "
+                    "`Freeze`."
                 )
         return (
             WrapperState(inner.state, count=zero_count())
@@ -227,27 +230,30 @@ def _as_factors(given: Any) -> Factors:
 
 
 class Multiply(AbstractMultiplier):
-    r"""Multiply the learning rate, and the decay, of groups, layers or elements.
+    r"""Set learning rate and weight decay multipliers by group, layer or element.
 
     $$w \leftarrow w - a \eta (u + b \lambda w)$$
 
-    It works around any optimizer without a search, and adds no pass over memory for
-    factors that are numbers or one to a layer. An array among them can be swept or
-    differentiated. The state is `inner`'s, with a count around it if a factor is a
-    schedule.
+    This does the job of PyTorch's parameter groups, and of layer-wise learning rate
+    decay. It works around any optimizer that has no line search or other search.
+    Factors that are numbers, or one number for each layer, add no pass over memory. A
+    factor that is an array can be swept or differentiated. The state is the state of
+    `inner`, wrapped with a step count if a factor is a schedule.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        factors: $a$. A dict, or pairs, from selectors to factors, which multiply where
-            they overlap, or a tree like the model. A factor is a number, an array that
-            lines up with the leaf's leading axes, or in a dict a schedule. For a list
-            of layers that a selector names, an array's first axis counts the layers.
-        weight_decay: $b$, likewise.
+        factors: The multipliers $a$ of the learning rate: a dict (or a list of pairs)
+            from selectors to factors, or a pytree like the model. Where selectors
+            overlap, their factors multiply. A factor is a number, an array that matches
+            the parameter's leading axes, or (in a dict) a schedule. If a selector names
+            a list of layers, the array's first axis indexes the layers.
+        weight_decay: The multipliers $b$ of the weight decay, in the same forms.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> rows = {eqopt.select.path("table"): jnp.array([1.0, 0.5])}
-        >>> opt, w = eqopt.Multiply(eqopt.SGD(1.0), rows), {"table": jnp.ones((2, 1))}
+        >>> opt = eqopt.Multiply(eqopt.SGD(1.0), factors=rows)
+        >>> w = {"table": jnp.ones((2, 1))}
         >>> print(opt.step(w, w, opt.init(w))[0]["table"].ravel())
         [0.  0.5]
     """

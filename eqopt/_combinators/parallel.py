@@ -14,7 +14,9 @@ from ._streams import AbstractMultiStream, pack, unpack
 
 
 class Parallel(AbstractMultiStream[tuple[Any, ...]]):
-    """Give each branch its own streams: the first branch those at the top, and so on.
+    """Run each branch on its own streams of updates, inside a `Chain`.
+
+    The first branch takes the streams at the top of the chain's stack, and so on.
 
     Args:
         *branches: Optimizers, transforms or Optax transformations.

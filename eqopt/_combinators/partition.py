@@ -13,23 +13,24 @@ from ._groups import AbstractGrouped, Group, as_branch
 
 
 class PartitionState(AbstractState):
-    """The state of `Partition`: each optimizer's, by label."""
+    """The state of `Partition`: each optimizer's state, by label."""
 
     inner_states: dict[Hashable, Any]
 
 
 class Partition(AbstractGrouped[PartitionState]):
-    """Send each leaf to the optimizer that its label names.
+    """Use a different optimizer for each label, like `optax.multi_transform`.
 
     Args:
         transforms: The optimizer for each label, or `None` to freeze.
-        param_labels: A tree of labels, which may be a prefix of the model, or a
-            function from the weights to one.
+        param_labels: A pytree of labels, which may be a prefix of the model, or a
+            function from the parameters to such a pytree.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> rates = {"fast": eqopt.SGD(0.5), "slow": eqopt.SGD(0.25)}
-        >>> opt, w = eqopt.Partition(rates, ["fast", "slow"]), [jnp.ones(1)] * 2
+        >>> opt = eqopt.Partition(rates, ["fast", "slow"])
+        >>> w = [jnp.ones(1)] * 2
         >>> print(*opt.step(w, w, opt.init(w))[0])
         [0.5] [0.75]
     """
@@ -56,7 +57,8 @@ class Partition(AbstractGrouped[PartitionState]):
             if labels[path] not in members:
                 raise ValueError(
                     f"{quoted(path)} has the label {labels[path]!r}, but `transforms` "
-                    f"only has {', '.join(map(repr, members))}."
+                    f"only has {', '.join(map(repr, members))}. Add that label to "
+                    "`transforms`, or correct `param_labels`."
                 )
             members[labels[path]].add(path)
         return [Group(k, self.transforms[k], frozenset(v)) for k, v in members.items()]

@@ -21,16 +21,17 @@ def _as_spec(output: Any) -> int | tuple[Any, ...]:
 
 
 class Reorder(AbstractMultiStream[tuple[()]]):
-    """Swap, copy, drop or nest the streams at the top of a `Chain`'s stack.
+    """Swap, copy, drop or nest the streams of updates at the top of a `Chain`'s stack.
 
     Args:
         output: A nested tuple of indices, where 0 is the top. `(1, 0)` swaps, `(0, 0)`
             duplicates, `(0, (1, 1))` nests, and `None` changes nothing.
-        n_in: How many streams it replaces; by default, as many as `output` needs.
+        n_in: The number of streams to replace; by default, as many as `output` needs.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> swap, streams = eqopt.Reorder((1, 0)), (jnp.zeros(1), jnp.ones(1))
+        >>> swap = eqopt.Reorder((1, 0))
+        >>> streams = (jnp.zeros(1), jnp.ones(1))
         >>> print(*swap.update(streams, swap.init(streams))[0])
         [1.] [0.]
     """

@@ -14,7 +14,7 @@ from ._groups import AbstractGrouped, Group, as_branch
 
 
 class RouteState(AbstractState):
-    """The state of `Route`: each route's in order, then the default's.
+    """The state of `Route`: each route's state in order, then the default's.
 
     A route that freezes, or a missing default, has `None`.
     """
@@ -23,13 +23,17 @@ class RouteState(AbstractState):
 
 
 class Route(AbstractGrouped[RouteState]):
-    """Send each leaf to the optimizer of the first selector that picks it.
+    """Use a different optimizer for each group of parameters.
+
+    Each parameter goes to the optimizer of the first selector that matches it.
 
     Args:
         *routes: Pairs of a selector, or any other mask, and an optimizer. `None` in
-            place of an optimizer freezes the leaves.
-        default: For the other leaves. Without it, any such leaf is an error.
-        **named: More routes, after those, under names for `describe` and `metrics`.
+            place of an optimizer freezes the selected parameters.
+        default: The optimizer for all other parameters, or `None` to freeze them.
+            Without `default`, a parameter that no selector matches is an error.
+        **named: More routes, tried after `routes`. Their names appear in `describe` and
+            `metrics`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -58,7 +62,7 @@ class Route(AbstractGrouped[RouteState]):
             if not is_pair or isinstance(route[0], AbstractOptimizer | OptaxLike):
                 raise TypeError(
                     "Route takes pairs `(selector, optimizer)`, in that order, and "
-                    "`default=optimizer` for the other leaves."
+                    "`default=optimizer` for the other parameters."
                 )
         self.selectors = tuple(as_mask(mask) for mask, _ in routes)
         self.optimizers = tuple(as_branch(opt) for _, opt in routes)
@@ -84,7 +88,7 @@ class Route(AbstractGrouped[RouteState]):
             path = next(path for path in leaves(params) if path in left)
             raise ValueError(
                 f"No selector of the Route picks {quoted(path)}. Add one, or pass "
-                "`default=`: an optimizer, or None to freeze such leaves."
+                "`default=`: an optimizer, or None to freeze such parameters."
             )
         return [*groups, Group("default", self.default, left)]
 

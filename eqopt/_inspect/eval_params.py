@@ -96,20 +96,22 @@ def without_detours(opt: AbstractOptimizer[Any], state: PyTree, model: Model) ->
 def eval_params(
     opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree, model: Model
 ) -> Model:
-    """The model with the weights to evaluate and export.
+    """Return the model with the weights to evaluate and export, such as their EMA.
 
-    Those are the average under `EMA`, `Average` and `ScheduleFree`, the slow weights
-    under `Lookahead`, the unperturbed ones under `SAM`, and the `eval_weights` of a
-    wrapper of your own, wherever in `opt` these are. Optax's schedule-free and SAM
-    states count too. Of several averages, the outermost decides.
+    These are the averaged weights under `EMA`, `Average` and `ScheduleFree`, the slow
+    weights under `Lookahead`, the unperturbed weights under `SAM`, and the
+    `eval_weights` of a wrapper of your own, wherever that wrapper is in `opt`. Optax's
+    schedule-free and SAM states work too. With several averages, the outermost one is
+    used.
 
-    Such leaves have the model's dtypes and buffers of their own, so they outlive the
-    donation of `state`. Any other leaf is `model`'s own array.
+    The replaced parameters have the model's dtypes and are copies, so they stay valid
+    after `state` is donated. Every other leaf is `model`'s own array.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> average = eqopt.EMA(eqopt.SGD(1.0), 0.5, debias=False)
-        >>> opt, w = eqopt.Chain(eqopt.Clip(1.0), average), jnp.zeros(())
+        >>> average = eqopt.EMA(eqopt.SGD(1.0), decay=0.5, debias=False)
+        >>> opt = eqopt.Chain(eqopt.Clip(1.0), average)
+        >>> w = jnp.zeros(())
         >>> w, state = opt.step(jnp.array(9.0), w, opt.init(w))
         >>> print(w, eqopt.eval_params(opt, state, w))
         -1.0 -0.5

@@ -22,13 +22,16 @@ def find_scale(opt: AbstractOptimizer[Any], state: PyTree) -> Float[Array, ""] |
 def loss_scale(
     opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree
 ) -> Float[Array, ""]:
-    """What to multiply the loss by before differentiating it for `opt`.
+    """Return the factor to multiply the loss by before taking gradients for `opt`.
 
-    That is the scale of its `LossScale`, at any depth, or 1 if it has none.
+    That is the current scale of the `LossScale` anywhere in `opt`, or 1 if there is
+    none.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt = eqopt.MultiSteps(eqopt.LossScale(eqopt.Adam(1e-3)), 8)
+        >>> opt = eqopt.MultiSteps(
+        ...     eqopt.LossScale(eqopt.Adam(1e-3)), every_k_schedule=8
+        ... )
         >>> print(eqopt.loss_scale(opt, opt.init(jnp.ones(2, jnp.float16))))
         32768.0
     """

@@ -51,26 +51,29 @@ def _metrics(optimizer: AbstractOptimizer[Any], state: OptState) -> dict[str, Ar
 
 @checked
 def metrics(opt: AbstractOptimizer[Any] | OptaxLike, state: PyTree) -> dict[str, Array]:
-    """Scalars for a logger, read from `state` through any wrappers. It works in `jit`.
+    """Return scalars to log, such as the learning rate and the gradient norm.
+
+    They are read from `state`, through any wrappers. This works inside `jit`.
 
     | key | value | present with |
     |---|---|---|
-    | `learning_rate` | the rate that the last step used | any optimizer |
-    | `effective_learning_rate` | the rate that it has learnt | `Prodigy`, `DoG`, ... |
+    | `learning_rate` | the last step's learning rate | any optimizer |
+    | `effective_learning_rate` | the estimated learning rate | `Prodigy`, `DoG`, ... |
     | `steps` | how many steps the optimizer has taken | any optimizer |
     | `grad_norm` | the last gradient's norm before clipping | `ClipByGlobalNorm` |
     | `skipped` | steps skipped in all | `ApplyIfFinite`, `LossScale`, `MultiSteps` |
-    | `skipped_in_a_row` | how many of the latest steps were | the same |
-    | `num_not_finite` | in the last gradient | `skip_not_finite` |
+    | `skipped_in_a_row` | consecutive skips, up to the last step | the same |
+    | `num_not_finite` | inf and NaN elements in the last gradient | `skip_not_finite` |
     | `loss_scale` | the scale for the next step | `LossScale` |
     | `plateau_scale` | the factor on the updates | `ReduceOnPlateau` |
     | `step_size` | the factor that the last step used | `ScaleBySchedule` |
 
     A stage of your own adds what its `metrics` method gives.
 
-    Inside a branch a key gets the branch's name, as in `learning_rate/embed`, `/0`,
-    `/default` or `/fallback`. A branch without leaves reports nothing, if its state
-    shows that. A key that would repeat gets a number, as in `grad_norm_2`.
+    Inside a branch, such as a route of `Route`, a key gets the branch's name, as in
+    `learning_rate/embed`, `/0`, `/default` or `/fallback`. A branch without parameters
+    reports nothing, if its state shows that. A key that would repeat gets a number, as
+    in `grad_norm_2`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

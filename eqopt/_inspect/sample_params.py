@@ -35,8 +35,8 @@ def _drawn(
             sigmas |= leaves(stage.deviations(own))
     if not sigmas:
         raise ValueError(
-            "`opt` keeps no posterior to draw from. Train with one that does, such as "
-            "IVON. Under SGLD, the weights are themselves the draws."
+            "`opt` keeps no posterior to draw from. Train with an optimizer that does, "
+            "such as IVON. Under SGLD, the weights are themselves the draws."
         )
     means = only(means, sigmas)
     noise, _ = draw(standard_normal, key_data(key), each(widen, means))
@@ -50,20 +50,21 @@ def _drawn(
 def sample_params(
     opt: OptimizerLike, state: PyTree, model: Model, *, key: PRNGKeyArray
 ) -> Model:
-    """A model drawn from the posterior that `IVON` has fitted, wherever in `opt` it is.
+    """Sample a model from the posterior fitted by `IVON`, anywhere in `opt`.
 
     The draw is centred on `eval_params`. Weights that are frozen, or that another
     optimizer trains, get no noise. For many draws, use `eqx.filter_vmap` over keys.
 
     Args:
         opt: The optimizer that trained `model`.
-        state: Its state.
-        model: The model as training left it.
-        key: Which draw it is.
+        state: The optimizer state.
+        model: The trained model.
+        key: The PRNG key for the sample.
 
     Examples:
         >>> import jax, jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.IVON(0.1, ess=100), jnp.zeros(10_000)
+        >>> opt = eqopt.IVON(0.1, ess=100)
+        >>> w = jnp.zeros(10_000)
         >>> drawn = eqopt.sample_params(opt, opt.init(w), w, key=jax.random.key(0))
         >>> print(f"{drawn.std():.2f}")
         0.10

@@ -17,7 +17,7 @@ from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
 
 
 class KahanState(AbstractWriteState):
-    """The state of `Kahan`. `compensation` is what each 16-bit weight lacks."""
+    """The state of `Kahan`. `compensation` is each weight's rounding error."""
 
     compensation: Precise
     inner_state: OptState
@@ -54,21 +54,24 @@ def _split_in_turn(values: PyTree, weights: Params, compensation: PyTree) -> PyT
 
 
 class Kahan(AbstractCarefulWrite[KahanState]):
-    r"""Keep what rounding took from each 16-bit weight, and add it to the next step.
+    r"""Kahan summation: add each 16-bit weight's rounding error to its next update.
 
     $$x = w + c + d, \qquad w \leftarrow \operatorname{round}(x), \qquad
     c \leftarrow x - w$$
 
-    $c$ costs two bytes a weight. It is bfloat16 for float16 weights too, where float16
-    would underflow. From Zamirai et al., *Revisiting BFloat16 Training*,
-    arXiv 2010.06192.
+    Here $d$ is the update of `inner`. The compensation $c$ costs two bytes for each
+    weight. It is stored in bfloat16 for float16 weights too, since float16 would
+    underflow.
+
+    From Zamirai et al., *Revisiting BFloat16 Training*, arXiv 2010.06192.
 
     Args:
         inner: An optimizer or an Optax transformation.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Kahan(eqopt.SGD(2**-10)), jnp.ones(1, jnp.bfloat16)
+        >>> opt = eqopt.Kahan(eqopt.SGD(2**-10))
+        >>> w = jnp.ones(1, jnp.bfloat16)
         >>> w, state = opt.step(w, w, opt.init(w))
         >>> print(w, state.compensation * 2**10)
         [1] [-1]

@@ -19,20 +19,23 @@ class MasterWeightsState(AbstractWriteState):
 
 
 class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
-    r"""Train a float32 copy of each 16-bit weight, and give the model its cast.
+    r"""Mixed precision: train a float32 master copy of each 16-bit weight.
 
     $$x \leftarrow x + d, \qquad w \leftarrow \operatorname{round}(x)$$
 
-    On the same gradients $x$ equals float32 training. It costs four bytes a weight.
-    Where a weight is edited between steps, the copy starts again from it. From
-    Micikevicius et al., *Mixed Precision Training*, arXiv 1710.03740.
+    Here $d$ is the update of `inner`. Given the same gradients, the master copy $x$
+    equals the weights of float32 training. It costs four bytes for each weight. If you
+    edit a weight between steps, its master copy restarts from the new value.
+
+    From Micikevicius et al., *Mixed Precision Training*, arXiv 1710.03740.
 
     Args:
         inner: An optimizer or an Optax transformation.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.MasterWeights(eqopt.SGD(1e-3)), jnp.ones(1, jnp.bfloat16)
+        >>> opt = eqopt.MasterWeights(eqopt.SGD(1e-3))
+        >>> w = jnp.ones(1, jnp.bfloat16)
         >>> w, state = opt.step(w, w, opt.init(w))
         >>> print(w, state.master)
         [1] [0.999]

@@ -20,16 +20,17 @@ State = TypeVar("State")
 class RoundToNearest(AbstractRounding[State]):
     """Round 16-bit weights to the nearest value, as Optax and PyTorch do.
 
-    By default they are rounded at random. With this wrapper a step under half the
-    spacing of the weights is lost, so use it only to reproduce another library's
-    numbers. The state is `inner`'s.
+    By default eqopt rounds 16-bit weights stochastically. With this wrapper, an update
+    under half the spacing between representable weights is lost, so use it only to
+    reproduce another library's numbers. The wrapper adds no state.
 
     Args:
         inner: An optimizer or an Optax transformation.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.RoundToNearest(eqopt.SGD(1e-3)), jnp.ones(2, jnp.bfloat16)
+        >>> opt = eqopt.RoundToNearest(eqopt.SGD(1e-3))
+        >>> w = jnp.ones(2, jnp.bfloat16)
         >>> print(opt.step(w, w, opt.init(w))[0])
         [1 1]
     """

@@ -13,7 +13,7 @@ from .writes import AbstractCarefulWrite, AbstractWriteState
 
 
 class StochasticRoundingState(AbstractWriteState):
-    """The state of `StochasticRounding`, whose bits come from `count` and `key`."""
+    """The state of `StochasticRounding`, whose `count` and `key` seed the rounding."""
 
     count: Random
     key: Random
@@ -21,20 +21,26 @@ class StochasticRoundingState(AbstractWriteState):
 
 
 class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
-    r"""Round 16-bit weights up or down at random, so that steps count on average.
+    r"""Round 16-bit weights up or down at random, so that small updates are not lost.
 
-    With $a \le w + d \le b$ the representable values beside the stepped weight,
+    16-bit weights are already rounded stochastically by default. This wrapper lets you
+    set the seed, and gives `inner` the weights in float32.
+
+    With $a \le w + d \le b$ the representable values on either side of the updated
+    weight,
 
     $$w \leftarrow b \text{ with probability } \frac{w + d - a}{b - a},
     \text{ and otherwise } a.$$
 
-    It keeps nothing for each weight. The bits are a hash of the key, the step, the
-    leaf's path and the element's index, so replicas agree and a resumed run repeats.
+    It needs no memory for each weight. The random bits are a hash of the key, the step
+    count, the parameter's path and the element's index, so replicas agree and a resumed
+    run is reproducible.
+
     From Zamirai et al., *Revisiting BFloat16 Training*, arXiv 2010.06192.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        seed: Used unless `init` is given a `key`.
+        seed: The seed of the random bits, used unless `init` is given a `key`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -58,8 +58,9 @@ class AbstractCarefulWrite(AbstractRounding[State]):
             if weight.dtype.itemsize != 2:
                 raise ValueError(
                     f"{type(self).__name__} rounds to bfloat16 and float16, but "
-                    f"{quoted(path)} is {weight.dtype}. Keep the weight in one of them"
-                    " and cast it in the forward pass, or freeze it further out."
+                    f"{quoted(path)} is {weight.dtype}. Keep the weight in one of "
+                    "those dtypes and cast it in the forward pass, or freeze it "
+                    "further out."
                 )
         wide = jax.tree.map(widen, params)
         return self._start(weights, key, self.inner._init(wide, model, key))

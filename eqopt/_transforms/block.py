@@ -23,16 +23,18 @@ class _AbstractBlockwise(AbstractLeafTransform[CountState]):
 
 
 class ClipByBlockRms(_AbstractBlockwise):
-    r"""Scale each leaf down so that its root mean square is at most `threshold`.
+    r"""Clip each parameter's update to a root mean square of at most `threshold`.
 
     $$u \leftarrow u \min(1, c / \operatorname{rms}(u))$$
 
     Args:
-        threshold: $c$, for each leaf, or each layer of a stack.
+        threshold: The largest root mean square $c$, for each parameter or for each
+            layer of stacked layers.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.ClipByBlockRms(1.0), jnp.array([4.0, 0.0, 0.0, 0.0])
+        >>> opt = eqopt.ClipByBlockRms(1.0)
+        >>> g = jnp.array([4.0, 0.0, 0.0, 0.0])
         >>> print(opt.update(g, opt.init(g))[0])
         [2. 0. 0. 0.]
     """
@@ -48,16 +50,17 @@ class ClipByBlockRms(_AbstractBlockwise):
 
 
 class ScaleByParamBlockRms(_AbstractBlockwise):
-    r"""Multiply each leaf by its weight's root mean square, or at least `min_scale`.
+    r"""Multiply each update by its parameter's root mean square.
 
     $$u \leftarrow u \max(\operatorname{rms}(w), s)$$
 
     Args:
-        min_scale: The least factor $s$, so that a weight of zero still moves.
+        min_scale: The smallest factor $s$, so that a parameter of zeros still moves.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.ScaleByParamBlockRms(), jnp.full(4, 3.0)
+        >>> opt = eqopt.ScaleByParamBlockRms()
+        >>> w = jnp.full(4, 3.0)
         >>> print(opt.update(jnp.ones(4), opt.init(w), w)[0])
         [3. 3. 3. 3.]
     """
@@ -71,16 +74,17 @@ class ScaleByParamBlockRms(_AbstractBlockwise):
 
 
 class ScaleByParamBlockNorm(_AbstractBlockwise):
-    r"""Multiply each leaf by its weight's norm, or at least `min_scale`.
+    r"""Multiply each update by its parameter's norm.
 
     $$u \leftarrow u \max(\|w\|, s)$$
 
     Args:
-        min_scale: The least factor $s$, so that a weight of zero still moves.
+        min_scale: The smallest factor $s$, so that a parameter of zeros still moves.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.ScaleByParamBlockNorm(), jnp.array([3.0, 4.0])
+        >>> opt = eqopt.ScaleByParamBlockNorm()
+        >>> w = jnp.array([3.0, 4.0])
         >>> print(opt.update(jnp.ones(2), opt.init(w), w)[0])
         [5. 5.]
     """

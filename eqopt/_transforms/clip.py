@@ -16,14 +16,17 @@ def clipped(x: Array, limit: Any) -> Array:
 
 
 class Clip(AbstractLeafTransform[CountState]):
-    """Clamp each element to `[-max_delta, max_delta]`; a complex one, in each part.
+    """Clip gradients by value: clamp each element to `[-max_delta, max_delta]`.
+
+    The real and imaginary parts of a complex element are clipped separately.
 
     Args:
-        max_delta: The largest size of an element.
+        max_delta: The largest absolute value of an element.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.Clip(1.0), jnp.array([0.5, -3.0])
+        >>> opt = eqopt.Clip(1.0)
+        >>> g = jnp.array([0.5, -3.0])
         >>> print(opt.update(g, opt.init(g))[0])
         [ 0.5 -1. ]
     """

@@ -17,18 +17,19 @@ from ..extend import (
 
 
 class AddDecayedWeights(AbstractTransform[CountState]):
-    r"""Add $\lambda w$ to the updates.
+    r"""Weight decay: add $\lambda w$ to the updates.
 
     Before an optimizer this is an L2 penalty. Between a direction and a learning rate
     it is decoupled weight decay.
 
     Args:
-        weight_decay: $\lambda$.
-        mask: The leaves that decay; by default, all.
+        weight_decay: The weight decay coefficient $\lambda$.
+        mask: The parameters to decay; by default, all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.AddDecayedWeights(0.5), jnp.ones(2)
+        >>> opt = eqopt.AddDecayedWeights(0.5)
+        >>> w = jnp.ones(2)
         >>> print(opt.update(jnp.zeros(2), opt.init(w), w)[0])
         [0.5 0.5]
     """

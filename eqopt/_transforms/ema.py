@@ -29,12 +29,14 @@ class ScaleByEMA(AbstractLeafTransform[ScaleByEMAState]):
     Without `debias`, $u = m$. For a moving average of the weights, see `EMA`.
 
     Args:
-        decay: $\beta$.
-        debias: Whether to make up for the average's start at zero.
+        decay: The decay rate $\beta$ of the moving average.
+        debias: Whether to apply bias correction, which makes up for the average's start
+            at zero.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.ScaleByEMA(0.75, debias=False), jnp.ones(2)
+        >>> opt = eqopt.ScaleByEMA(0.75, debias=False)
+        >>> g = jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])
         [0.25 0.25]
     """

@@ -37,7 +37,7 @@ def noisy(
 
 
 class AddNoise(AbstractTransform[AddNoiseState]):
-    r"""Add Gaussian noise whose variance falls over time.
+    r"""Add Gaussian noise to the gradients, with a variance that decays over time.
 
     $$g \leftarrow g + \mathcal N(0, \eta / t^\gamma)$$
 
@@ -45,13 +45,15 @@ class AddNoise(AbstractTransform[AddNoiseState]):
     Networks*, arXiv 1511.06807.
 
     Args:
-        eta: $\eta$, the first step's variance.
-        gamma: $\gamma$.
-        key: A key or a seed. A `key` given to `init` takes its place.
+        eta: The variance $\eta$ at the first step.
+        gamma: The exponent $\gamma$ of the variance's decay.
+        key: A PRNG key or an integer seed. A `key` passed to `init` overrides it.
 
     Examples:
         >>> import eqopt
-        >>> opt = eqopt.Chain(eqopt.AddNoise(0.01, 0.55, key=7), eqopt.Adam(1e-3))
+        >>> opt = eqopt.Chain(
+        ...     eqopt.AddNoise(eta=0.01, gamma=0.55, key=7), eqopt.Adam(1e-3)
+        ... )
     """
 
     eta: NonNegative

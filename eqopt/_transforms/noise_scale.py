@@ -18,33 +18,37 @@ from ..extend import (
 
 
 class NoiseScaleState(AbstractCountedState):
-    """Moving averages of the true gradient's squared norm, and of a row's variance."""
+    """Moving averages of the true gradient's squared norm and of the noise variance."""
 
     signal: Shared[Float[Array, ""]]
     noise: Shared[Float[Array, ""]]
 
 
 class NoiseScale(AbstractTransform[NoiseScaleState]):
-    r"""Estimate the batch size beyond which larger batches stop paying.
+    r"""Estimate the gradient noise scale, the batch size beyond which little is gained.
 
-    It changes nothing, and adds `noise_scale` to `metrics`. A batch of size $B$ has the
-    gradient $G$, and its microbatches, of size $b$, the mean squared norm $s$. The
-    estimate is the ratio of the moving averages of
+    It leaves the gradients unchanged, and adds `noise_scale` to `metrics`. A batch of
+    size $B$ has the gradient $G$, and its microbatches, of size $b$, the mean squared
+    norm $s$. The estimate is the ratio of the moving averages of
 
     $$\frac{s - \|G\|^2}{1/b - 1/B} \quad \text{and} \quad
     \frac{B \|G\|^2 - b s}{B - b}$$
 
-    in rows, or in the unit of `make_step`'s `weight`. These norms come from
-    `make_step(..., microbatches=k)`, before any clipping, so its place in a `Chain`
-    does not matter. The estimate is 0 until a step has had two microbatches. From
-    McCandlish et al., *An Empirical Model of Large-Batch Training*, arXiv 1812.06162.
+    in examples, or in the unit of `make_step`'s `weight`. The norms come from
+    `make_step(..., microbatches=k)`, before any clipping, so the position of
+    `NoiseScale` in a `Chain` does not matter. The estimate is 0 until a step has had
+    two microbatches.
+
+    From McCandlish et al., *An Empirical Model of Large-Batch Training*, arXiv
+    1812.06162.
 
     Args:
-        decay: Of the averages. A long run can afford 0.9998.
+        decay: The decay rate of the moving averages. A long run can afford 0.9998.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Chain(eqopt.NoiseScale(), eqopt.SGD(0.1)), jnp.zeros(())
+        >>> opt = eqopt.Chain(eqopt.NoiseScale(), eqopt.SGD(0.1))
+        >>> w = jnp.zeros(())
         >>> step = eqopt.make_step(lambda w, x: jnp.mean(w * x), opt, microbatches=2)
         >>> w, state, _ = step(w, opt.init(w), jnp.array([1.0, 3.0]))
         >>> print(f"{eqopt.metrics(opt, state)['noise_scale']:.3f}")

@@ -13,13 +13,14 @@ from ..extend import (
 
 
 class Normalize(AbstractTransform[CountState]):
-    r"""Scale the gradients so that the norm of all of them is 1. Zeros stay zeros.
+    r"""Scale the gradients so that their global norm is 1. Zeros stay zeros.
 
     $$g \leftarrow g / \|g\|$$
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.Normalize(), jnp.array([0.0, -4.0])
+        >>> opt = eqopt.Normalize()
+        >>> g = jnp.array([0.0, -4.0])
         >>> print(opt.update(g, opt.init(g))[0])
         [ 0. -1.]
     """

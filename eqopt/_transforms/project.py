@@ -15,14 +15,15 @@ class Project(AbstractTransform[CountState]):
     $$w \leftarrow P(w + u)$$
 
     Args:
-        fn: $P$, from a tree of weights to one like it, such as those in
-            `optax.projections`. It sees `None` for the leaves that do not move. To
-            project only some leaves, put this stage in a `Masked`.
+        fn: The projection $P$, from a pytree of parameters to one like it, such as the
+            functions in `optax.projections`. Parameters that are not updated are `None`
+            in that pytree. To project only some parameters, wrap `Project` in `Masked`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, eqopt
         >>> positive = eqopt.Project(optax.projections.projection_non_negative)
-        >>> opt, w = eqopt.Chain(eqopt.SGD(1.0), positive), jnp.array([1.0, 3.0])
+        >>> opt = eqopt.Chain(eqopt.SGD(1.0), positive)
+        >>> w = jnp.array([1.0, 3.0])
         >>> print(opt.step(jnp.full(2, 2.0), w, opt.init(w))[0])
         [0. 1.]
     """

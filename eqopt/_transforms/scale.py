@@ -41,7 +41,8 @@ class Scale(_AbstractScale):
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.Scale(-2.0), jnp.ones(2)
+        >>> opt = eqopt.Scale(-2.0)
+        >>> g = jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])
         [-2. -2.]
     """
@@ -65,7 +66,8 @@ class ScaleBySchedule(_AbstractScale):
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.ScaleBySchedule(lambda count: 2 / (count + 1)), jnp.ones(2)
+        >>> opt = eqopt.ScaleBySchedule(lambda count: 2 / (count + 1))
+        >>> g = jnp.ones(2)
         >>> print(opt.update(g, opt.init(g))[0])
         [2. 2.]
     """
@@ -85,13 +87,14 @@ class ScaleBySchedule(_AbstractScale):
 
 
 class ScaleByLearningRate(_AbstractScale):
-    """Multiply the updates by `-learning_rate`, or without `flip_sign` by the rate.
+    """Multiply the updates by `-learning_rate`, as the last stage of an optimizer.
 
-    With no rate it changes nothing.
+    Without a learning rate, the updates are unchanged.
 
     Args:
-        learning_rate: The rate, which `metrics` reports and `Multiply` multiplies.
-        flip_sign: Whether to turn the updates downhill.
+        learning_rate: A number or a schedule. `metrics` reports it, and the factors of
+            `Multiply` apply to it.
+        flip_sign: Whether to negate the updates, so that they minimize the loss.
 
     Examples:
         >>> import eqopt

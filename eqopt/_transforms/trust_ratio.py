@@ -21,7 +21,7 @@ def trust_ratio(
 
 
 class ScaleByTrustRatio(AbstractLeafTransform[CountState]):
-    r"""Scale each leaf's update in proportion to the norm of its weight.
+    r"""Scale each update in proportion to its parameter's norm, as LARS and LAMB do.
 
     $$u \leftarrow u \, \frac{c \max(\|w\|, n)}{\max(\|u\|, n) + \epsilon}$$
 
@@ -31,13 +31,14 @@ class ScaleByTrustRatio(AbstractLeafTransform[CountState]):
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
     Args:
-        min_norm: $n$, the least that a norm is taken to be.
-        trust_coefficient: $c$, the norm of the result over that of the weight.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        min_norm: The lower bound $n$ on both norms.
+        trust_coefficient: The ratio $c$ of the result's norm to the parameter's norm.
+        eps: The term $\epsilon$ added to the denominator, to avoid division by zero.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.ScaleByTrustRatio(), jnp.array([3.0, 4.0])
+        >>> opt = eqopt.ScaleByTrustRatio()
+        >>> w = jnp.array([3.0, 4.0])
         >>> print(opt.update(jnp.array([0.0, 2.0]), opt.init(w), w)[0])
         [0. 5.]
     """

@@ -32,9 +32,9 @@ class ZClipState(AbstractCountedState):
     """The state of `ZClip`.
 
     Attributes:
-        mean: Of the recent norms, with the outliers pulled in.
-        variance: Of the same.
-        recorded: How many finite norms it has seen.
+        mean: The moving average of the gradient norms, with outliers clipped.
+        variance: The moving variance of those norms.
+        recorded: The number of finite norms so far.
         grad_norm: The last gradient's norm before clipping.
     """
 
@@ -52,15 +52,17 @@ class ZClip(AbstractTransform[ZClipState]):
 
     The gradient is clipped to the norm $c$, or to `max_norm` if that is less, and $\mu$
     and $\sigma^2$ are moving averages of $c$. A norm that is not finite is left out of
-    them, and none is an outlier while $\sigma = 0$. From Kumar et al., *ZClip: Adaptive
-    Spike Mitigation for LLM Pre-Training*, arXiv 2504.02507.
+    the averages, and no norm is an outlier while $\sigma = 0$.
+
+    From Kumar et al., *ZClip: Adaptive Spike Mitigation for LLM Pre-Training*, arXiv
+    2504.02507.
 
     Args:
-        decay: Of the averages.
-        threshold: $\tau$.
-        warmup_steps: How many norms give the first $\mu$ and $\sigma^2$. Until then
-            only `max_norm` applies.
-        max_norm: A fixed limit, or `None`.
+        decay: The decay rate of the moving averages.
+        threshold: The z-score $\tau$ above which a norm is an outlier.
+        warmup_steps: The number of steps used to estimate the initial $\mu$ and
+            $\sigma^2$. Until then only `max_norm` applies.
+        max_norm: A fixed limit on the global norm, or `None` for no such limit.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

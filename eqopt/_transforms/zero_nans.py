@@ -7,17 +7,20 @@ from ..extend import AbstractCountedState, AbstractLeafTransform, Leaf, Summary
 
 
 class ZeroNaNsState(AbstractCountedState):
-    """`found_nan` says, for each leaf, whether its last gradient held a NaN."""
+    """`found_nan` says, for each parameter, whether its last gradient held a NaN."""
 
     found_nan: Summary
 
 
 class ZeroNaNs(AbstractLeafTransform[ZeroNaNsState]):
-    """Replace each NaN by zero. Infinities pass; `ApplyIfFinite` catches both.
+    """Replace each NaN in the gradients by zero.
+
+    Infinities are passed on. `ApplyIfFinite` catches both.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.ZeroNaNs(), jnp.array([1.0, jnp.nan])
+        >>> opt = eqopt.ZeroNaNs()
+        >>> g = jnp.array([1.0, jnp.nan])
         >>> g, state = opt.update(g, opt.init(g))
         >>> print(g, state.found_nan)
         [1. 0.] True

@@ -35,18 +35,20 @@ class ApplyIfFiniteState(AbstractState):
 
 
 class ApplyIfFinite(AbstractWrapper[ApplyIfFiniteState]):
-    """Skip any step whose gradient or loss is inf or NaN, leaving the state as it is.
+    """Skip any step whose gradient or loss is inf or NaN.
 
-    That includes a gradient that `inner` takes itself, as `SAM` may.
+    A skipped step changes neither the parameters nor the state of `inner`. Gradients
+    that `inner` computes itself, as `SAM` may, are checked too.
 
     Args:
         inner: An optimizer or an Optax transformation.
         max_consecutive_errors: After this many skips in a row, take the steps anyway,
-            so that the run fails visibly. By default it never does.
+            so that the run fails visibly. By default there is no limit.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.ApplyIfFinite(eqopt.SGD(0.5)), jnp.ones(2)
+        >>> opt = eqopt.ApplyIfFinite(eqopt.SGD(0.5))
+        >>> w = jnp.ones(2)
         >>> w, state = opt.step(jnp.array([1.0, jnp.nan]), w, opt.init(w))
         >>> print(w, state.total_notfinite)
         [1. 1.] 1

@@ -32,17 +32,19 @@ class _AbstractCautious(AbstractWrapper[Any]):
 
 
 class Cautious(_AbstractCautious):
-    r"""Step only where `inner`'s direction agrees with the gradient.
+    r"""Update only the elements where the optimizer's step agrees with the gradient.
 
     $$k = [u g > 0], \qquad u \leftarrow \frac{k u}{\max(\text{mean}(k), 10^{-3})}$$
 
-    The mean is over each leaf, or layer of a stack. Weight decay and stored momentum
-    are not masked. The state is `inner`'s.
+    Here $u$ is the direction of `inner` and $g$ the gradient. The mean is over each
+    parameter, or over each layer of stacked layers. Weight decay and stored momentum
+    are not masked. The wrapper adds no state.
 
     From Liang et al., *Cautious Optimizers*, arXiv 2411.16085.
 
     Args:
-        inner: An optimizer that gives its direction, rate and decay apart.
+        inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them. An
+            Optax transformation does not expose its learning rate and weight decay.
 
     Examples:
         >>> import eqopt
@@ -74,16 +76,18 @@ class Cautious(_AbstractCautious):
 
 
 class CautiousWeightDecay(_AbstractCautious):
-    r"""Decay a weight only where `inner`'s direction does not move it away from zero.
+    r"""Apply weight decay only where the step does not move a weight away from zero.
 
     $$w \leftarrow w - \eta (u + \lambda w [u w \ge 0])$$
 
-    $\lambda$ and its mask are `inner`'s, and so is the state.
+    The direction $u$, the learning rate $\eta$, the weight decay $\lambda$ and its mask
+    all come from `inner`. The wrapper adds no state.
 
     From Chen et al., *Cautious Weight Decay*, arXiv 2510.12402.
 
     Args:
-        inner: An optimizer that gives its direction, rate and decay apart.
+        inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them. An
+            Optax transformation does not expose its learning rate and weight decay.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

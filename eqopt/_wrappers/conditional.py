@@ -72,12 +72,14 @@ class _AbstractConditional(AbstractWrapper[State]):
 
 
 class ConditionallyMask(_AbstractConditional[ConditionallyMaskState]):
-    """Run `inner` when a condition holds, and otherwise leave the weights alone.
+    """Run `inner` when a condition holds, and otherwise skip the update.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        should_transform_fn: A `ConditionFn`.
-        forward_extra_args: Whether the condition also gets the extra arguments.
+        should_transform_fn: The condition: a function from the number of calls so far
+            to a scalar bool. See `ConditionFn`.
+        forward_extra_args: Whether the condition also gets the extra keyword arguments
+            of `step` or `update`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -96,19 +98,23 @@ class ConditionallyMask(_AbstractConditional[ConditionallyMaskState]):
 class ConditionallyTransform(_AbstractConditional[ConditionallyTransformState]):
     """Run `inner` when a condition holds, and otherwise pass the gradients on.
 
-    It is meant for a stage of a `Chain`, and `step` refuses it around the stage that
-    descends.
+    Use it around a gradient transformation in a `Chain`, such as clipping. Around the
+    optimizer itself, the raw gradients would be added to the parameters, so `step`
+    raises an error. To skip an optimizer's steps, use `ConditionallyMask`.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        should_transform_fn: A `ConditionFn`.
-        forward_extra_args: Whether the condition also gets the extra arguments.
+        should_transform_fn: The condition: a function from the number of calls so far
+            to a scalar bool. See `ConditionFn`.
+        forward_extra_args: Whether the condition also gets the extra keyword arguments
+            of `step` or `update`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> clip = eqopt.ClipByGlobalNorm(1.0)
         >>> early = eqopt.ConditionallyTransform(clip, lambda step: step < 100)
-        >>> opt, w = eqopt.Chain(early, eqopt.SGD(1.0)), jnp.array([4.0])
+        >>> opt = eqopt.Chain(early, eqopt.SGD(1.0))
+        >>> w = jnp.array([4.0])
         >>> print(opt.step(w, w, opt.init(w))[0])
         [3.]
     """

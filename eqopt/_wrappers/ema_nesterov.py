@@ -37,9 +37,9 @@ class EMANesterovState(AbstractCountedState):
     r"""The state of `EMANesterov`.
 
     Attributes:
-        velocity: $e$.
-        lead: The $\beta$ by which the model is now ahead, for each leaf or layer.
-        max_lr: The largest rate so far, likewise.
+        velocity: $e$, the moving average of the steps.
+        lead: The $\beta$ by which the model is now ahead, for each parameter or layer.
+        max_lr: The largest learning rate so far, for each parameter or layer.
     """
 
     inner_state: OptState
@@ -53,31 +53,33 @@ def _ahead(velocity: Array, lead: Array) -> Array:
 
 
 class EMANesterov(AbstractWrapper[EMANesterovState]):
-    r"""Take each step from a little further along the run's recent course.
+    r"""Take gradients ahead of the weights, along a moving average of recent steps.
 
     The model holds $y$, where gradients are taken, and `eval_params` gives $x$. With
-    `inner`'s step $d$, its last rate $\eta$ and its largest so far, $\hat\eta$:
+    `inner`'s step $d$, its latest learning rate $\eta$ and its largest so far,
+    $\hat\eta$:
 
     $$y = x + \beta e, \qquad x' = y + d, \qquad
     e \leftarrow \gamma e + (1 - \gamma) (x' - x), \qquad \beta = b \, \eta / \hat\eta$$
 
-    An `EMA` outside it averages $y$, which is $x$ after `stop`.
+    In `EMA(EMANesterov(opt))`, `EMA` averages $y$, which equals $x$ after step `stop`.
 
     From the EMA-Nesterov paper, arXiv 2605.25395, as it runs in modded-nanogpt's
-    optimization track, for whose 2,900 steps the defaults are.
+    optimization track. The defaults are for that track's run of 2,900 steps.
 
     Args:
         inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them.
-        lookahead: $b$.
-        decay: $\gamma$.
+        lookahead: How far to look ahead at the peak learning rate, $b$.
+        decay: The decay rate $\gamma$ of the moving average.
         start: The number of steps before the first that looks ahead.
-        stop: The last step that does.
-        pace: The leaves whose $\eta / \hat\eta$ all take, or the largest of those. By
-            default each has its own.
+        stop: The last step that looks ahead.
+        pace: A mask. Every parameter uses the largest $\eta / \hat\eta$ among the
+            parameters that it selects. By default each parameter uses its own ratio.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.EMANesterov(eqopt.SGD(1.0), 0.5, 0.5, start=0), jnp.zeros(())
+        >>> opt = eqopt.EMANesterov(eqopt.SGD(1.0), lookahead=0.5, decay=0.5, start=0)
+        >>> w = jnp.zeros(())
         >>> w, state = opt.step(jnp.ones(()), w, opt.init(w))
         >>> print(w, eqopt.eval_params(opt, state, w))
         -1.25 -1.0
@@ -115,7 +117,10 @@ class EMANesterov(AbstractWrapper[EMANesterovState]):
             lambda x, ok: x.max() if ok else None, shares, context.is_in(self.pace)
         )
         if not (found := jax.tree.leaves(picks)):
-            raise ValueError("EMANesterov: `pace` picks no leaf that takes a step.")
+            raise ValueError(
+                "EMANesterov: `pace` picks no leaf that takes a step. Select a "
+                "parameter that is trained, or leave `pace` out."
+            )
         top = jnp.array(found).max()
         return each(lambda x: jnp.full_like(x, top.astype(x.dtype)), shares)
 

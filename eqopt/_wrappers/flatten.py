@@ -36,10 +36,10 @@ def _raveled(factors: Mapping[KeyPath, Any], params: Params) -> dict[KeyPath, Ar
 
 
 class Flatten(AbstractAround[State]):
-    """Run `inner` on all leaves joined into one vector.
+    """Run `inner` on all parameters concatenated into one vector.
 
-    For very many small leaves this is faster, and compiles faster. Every leaf must have
-    a gradient. The state is `inner`'s, for that vector.
+    With very many small parameters this runs and compiles faster. Every parameter must
+    have a gradient. The state is the state of `inner` for that one vector.
 
     Args:
         inner: An elementwise optimizer without masks, or an Optax transformation.
@@ -64,8 +64,8 @@ class Flatten(AbstractAround[State]):
         if rounders and any(map(is_narrow, jax.tree.leaves(params))):
             name = type(rounders[0]).__name__
             raise ValueError(
-                f"Flatten hides the weights' dtypes, which {name} rounds to. Put it "
-                f"inside: `{name}(Flatten(...))`."
+                f"Flatten hides the weights' dtypes, which {name} rounds to. Put "
+                f"Flatten inside: `{name}(Flatten(...))`."
             )
         vector, _ = ravel(params)
         # So that `migrate` can tell this vector from another of the same length.
@@ -81,7 +81,8 @@ class Flatten(AbstractAround[State]):
             if path not in given:
                 raise ValueError(
                     f"Flatten needs a gradient for every leaf, but {quoted(path)} has "
-                    "None. To keep it still, put a `Freeze` outside the `Flatten`."
+                    "None. To freeze that parameter, put a `Freeze` outside the "
+                    "`Flatten`."
                 )
         vector, unravel = ravel(params)
         objective = call.objective_for(self, params)

@@ -26,7 +26,7 @@ from ..extend import (
 
 
 class LookaheadState(AbstractCountedState, AbstractAnchoredState):
-    """The state of `Lookahead`: `inner`'s, and the `slow` weights."""
+    """The state of `Lookahead`: the inner optimizer's state, and the `slow` weights."""
 
     fast_state: Inner
     steps_since_sync: Shared[Int[Array, ""]]
@@ -34,24 +34,27 @@ class LookaheadState(AbstractCountedState, AbstractAnchoredState):
 
 
 class Lookahead(AbstractWrapper[LookaheadState]):
-    r"""Every few steps, move slow weights towards the model, and go on from them.
+    r"""Every few steps, move slow weights towards the model, and reset it to them.
 
     $$s \leftarrow s + \alpha (w - s), \qquad w \leftarrow s$$
 
-    The model holds the fast weights $w$, and `eval_params` gives the slow ones.
+    The model holds the fast weights $w$, and `eval_params` gives the slow weights $s$.
 
     From Zhang et al., *Lookahead Optimizer: k steps forward, 1 step back*,
     arXiv 1907.08610.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        sync_period: The number of steps from one such move to the next.
-        slow_step_size: $\alpha$.
-        reset_state: Whether `inner` then starts afresh, its schedules too.
+        sync_period: The number of steps between updates of the slow weights.
+        slow_step_size: The fraction $\alpha$ of the distance that the slow weights
+            move.
+        reset_state: Whether each such update also resets the state of `inner`, which
+            restarts its schedules.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Lookahead(eqopt.SGD(1.0), 2, 0.25), jnp.zeros(())
+        >>> opt = eqopt.Lookahead(eqopt.SGD(1.0), sync_period=2, slow_step_size=0.25)
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for _ in range(2):
         ...     w, state = opt.step(jnp.ones(()), w, state)

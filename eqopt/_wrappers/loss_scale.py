@@ -27,7 +27,7 @@ class LossScaleState(AbstractState):
     """The state of `LossScale`.
 
     Attributes:
-        scale: What the loss is to be multiplied by for the next step.
+        scale: The factor to multiply the loss by on the next step.
         good_steps: How many steps were taken since the scale last rose or fell.
         notfinite_count: How many steps in a row, up to the last, were skipped.
         total_skipped: How many steps were skipped in all.
@@ -41,25 +41,32 @@ class LossScaleState(AbstractState):
 
 
 class LossScale(AbstractWrapper[LossScaleState]):
-    r"""Take gradients of a scaled loss, so that float16 does not lose the small ones.
+    r"""Dynamic loss scaling, so that small float16 gradients do not underflow.
 
-    `inner` gets $g / S$ in float32. If $g$ is not finite, the step is skipped and
-    $S \leftarrow \max(S / f, S_\text{min})$. After `growth_interval` good steps in a
-    row, $S \leftarrow f S$. `make_step` multiplies the loss by $S$; in a loop of your
-    own, multiply it by `loss_scale(opt, state)`. From Micikevicius et al., *Mixed
-    Precision Training*, arXiv 1710.03740.
+    This does the job of PyTorch's `GradScaler`. With the loss scale $S$ and the scaled
+    gradient $g$, `inner` gets $g / S$ in float32. If $g$ is not finite, the step is
+    skipped and $S \leftarrow \max(S / f, S_\text{min})$. After `growth_interval` finite
+    steps in a row, $S \leftarrow f S$. `make_step` multiplies the loss by $S$; in a
+    loop of your own, multiply the loss by `loss_scale(opt, state)`.
+
+    From Micikevicius et al., *Mixed Precision Training*, arXiv 1710.03740.
 
     Args:
-        inner: An optimizer or an Optax transformation, with any clipping in it.
-        init_scale: The first $S$.
-        growth_interval: How many good steps raise $S$.
-        factor: $f$. With 1 the scale is fixed.
-        min_scale: $S_\text{min}$.
+        inner: An optimizer or an Optax transformation. Put any gradient clipping in
+            here, so that it sees unscaled gradients.
+        init_scale: The initial loss scale $S$.
+        growth_interval: The number of finite steps in a row after which the scale
+            grows.
+        factor: The factor $f$ by which the scale grows and shrinks. With 1 the scale is
+            fixed.
+        min_scale: The smallest loss scale, $S_\text{min}$.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.LossScale(eqopt.SGD(0.125)), jnp.ones((), jnp.float16)
-        >>> step, state = eqopt.make_step(lambda w: 2 * w, opt), opt.init(w)
+        >>> opt = eqopt.LossScale(eqopt.SGD(0.125))
+        >>> w = jnp.ones((), jnp.float16)
+        >>> step = eqopt.make_step(lambda w: 2 * w, opt)
+        >>> state = opt.init(w)
         >>> for _ in range(2):
         ...     w, state, _ = step(w, state)
         ...     print(w, state.scale)

@@ -12,19 +12,21 @@ from ..extend import AbstractWrapper, Outcome, WrapperContext, WrapperInitContex
 
 
 class MaskedState(AbstractState):
-    """The state of `Masked`, in which the other leaves are `None`."""
+    """The state of `Masked`, with `None` for the parameters outside the mask."""
 
     inner_state: OptState
 
 
 class Masked(AbstractWrapper[MaskedState]):
-    """Run `inner` on the chosen leaves, and pass the other gradients on unchanged.
+    """Run `inner` on the selected parameters, and pass other gradients on unchanged.
 
-    It is meant for a stage of a `Chain`. To keep leaves still, use `Freeze`.
+    Use it around a gradient transformation in a `Chain`. It does not freeze the other
+    parameters: for that, use `Freeze`.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        mask: A selector, a tree of bools, or a function from the weights to one.
+        mask: The parameters that `inner` gets: a selector, a pytree of bools, or a
+            function from the parameters to such a pytree.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

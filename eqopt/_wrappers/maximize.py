@@ -6,11 +6,12 @@ from ..extend import AbstractWrapper, OptState, Outcome, Updates, WrapperContext
 
 
 class Maximize(AbstractWrapper[Any]):
-    """Climb the objective: `inner` descends on its negative.
+    """Maximize the objective (gradient ascent): `inner` minimizes its negative.
 
-    Unlike with a negative rate, weight decay still pulls towards zero, and a line
-    search looks for the highest value. `SAM`, `SkipSpikes` and `ReduceOnPlateau` take
-    the objective for a loss, and must be inside. The state is `inner`'s.
+    Unlike with a negative learning rate, weight decay still pulls towards zero, and a
+    line search looks for the highest value. `SAM`, `SkipSpikes` and `ReduceOnPlateau`
+    assume that lower is better, so they must go inside `Maximize`. The wrapper adds no
+    state.
 
     Args:
         inner: An optimizer or an Optax transformation.

@@ -40,16 +40,18 @@ class MultiStepsState(AbstractState):
     """The state of `MultiSteps`.
 
     Attributes:
-        mini_step: How many gradients the current window holds.
-        gradient_step: How many windows have ended.
-        acc_grads: Their mean or sum. While `mini_step` is 0 it is the last window's,
-            since zeroing it would cost a pass over memory.
+        mini_step: How many gradients have been accumulated since the last update.
+        gradient_step: How many accumulations have been completed.
+        acc_grads: The mean or sum of the accumulated gradients. While `mini_step` is 0
+            it still holds the previous result, since zeroing it would cost a pass over
+            memory.
         skip_state: What `should_skip_update_fn` returned last.
-        acc_value: The mean or sum of the window's losses.
-        acc_weight: The sum of its calls' weights, or -1 if each counts as 1.
-        value_weight: That of the calls that gave a loss.
+        acc_value: The mean or sum of the accumulated losses.
+        acc_weight: The sum of the microbatches' `weight` arguments, or -1 if each
+            counts as 1.
+        value_weight: The same sum, over the microbatches that came with a loss.
         skipped: How many gradients were rejected in all.
-        skipped_in_a_row: How many of the latest were.
+        skipped_in_a_row: How many gradients in a row, up to the last, were rejected.
     """
 
     mini_step: Shared[Int[Array, ""]]
@@ -80,25 +82,29 @@ def with_totals(state: MultiStepsState) -> MultiStepsState:
 
 
 class MultiSteps(AbstractWrapper[MultiStepsState]):
-    """Accumulate gradients, and run `inner` once on every `k` of them.
+    """Gradient accumulation: run `inner` once for every `k` gradients.
 
-    The loss, `value`, is accumulated as they are. A gradient of `None` counts as zero,
-    and a leaf that has no other in a whole window stays still.
+    The loss, passed as `value`, is accumulated in the same way. A gradient of `None`
+    counts as zero, and a parameter whose `k` gradients are all `None` is not updated.
 
-    The extra argument `weight`, such as a number of tokens, is a call's share in the
-    mean. With a weight of 0 its gradient is left out, even if that is NaN, and a
-    window that has no weight at all takes no step. `flush` ends a window early.
+    The extra argument `weight`, such as a number of tokens, weights a microbatch in the
+    mean. A gradient with a weight of 0 is left out, even if it is NaN. If all `k`
+    weights are 0, no step is taken. `flush` applies the gradients accumulated so far,
+    for example at the end of an epoch.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        every_k_schedule: `k`, or a function from the number of windows so far to `k`.
+        every_k_schedule: The number `k` of gradients to accumulate, or a function from
+            the number of completed accumulations to `k`.
         use_grad_mean: Whether `inner` gets the mean of the gradients, or their sum.
-        should_skip_update_fn: A `ShouldSkipUpdateFunction`. A gradient that it rejects,
-            or whose loss is not finite, is left out, and the window waits for another.
+        should_skip_update_fn: A test such as `skip_not_finite`; see
+            `ShouldSkipUpdateFunction`. A gradient that it rejects, or whose loss is not
+            finite, is left out and does not count towards `k`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.MultiSteps(eqopt.SGD(1.0), 2), jnp.zeros(())
+        >>> opt = eqopt.MultiSteps(eqopt.SGD(1.0), every_k_schedule=2)
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for g in 1.0, 3.0:
         ...     w, state = opt.step(jnp.array(g), w, state)
@@ -122,7 +128,7 @@ class MultiSteps(AbstractWrapper[MultiStepsState]):
         return not isinstance(self.every_k_schedule, int) or self.every_k_schedule > 1
 
     def has_updated(self, state: MultiStepsState) -> Bool[Array, ""]:
-        """Whether a window has just ended, so that `inner` ran."""
+        """Whether the last call completed an accumulation, so that `inner` ran."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
     def init_state(

@@ -36,12 +36,13 @@ def _offloaded(state: OptState, params: Params) -> OptState:
 
 
 class Offload(AbstractWrapper[State]):
-    """Keep `inner`'s state in the host's memory between steps.
+    """Offload the optimizer state to host (CPU) memory between steps.
 
-    The device then has room for more during the forward and backward passes. Each time
-    `inner` runs its state crosses the bus both ways, so put this inside `MultiSteps`.
-    The state is `inner`'s, and its counts and other scalars stay on the device. A run
-    with it cannot be differentiated.
+    This frees device memory for the forward and backward passes. Each time `inner`
+    runs, its state is copied to the device and back, so with gradient accumulation
+    write `MultiSteps(Offload(opt), k)`. Step counts and other scalars stay on the
+    device, and the wrapper adds no state. You cannot differentiate through a run that
+    uses it.
 
     Args:
         inner: An optimizer or an Optax transformation.

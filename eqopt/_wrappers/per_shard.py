@@ -4,13 +4,14 @@ from ..extend import AbstractWrapper, OptState, Outcome, Updates, WrapperContext
 
 
 class PerShard(AbstractWrapper[Any]):
-    """Say that inside `jax.shard_map` each shard is a model of its own.
+    """Treat each shard inside `jax.shard_map` as a separate model.
 
-    There a stage sees only its own shard of a parameter. If the shards differ, a norm,
-    a finite check, a matrix step or random noise would not be that of the whole
-    parameter, and is refused. For an ensemble, or a population, that is what you want.
-    Data parallelism, where all shards have the same weights, needs no wrapper. The
-    state is `inner`'s.
+    Inside `shard_map` an optimizer sees only its own shard of a parameter. If the
+    shards differ, a norm, a check for NaN, a matrix step or random noise would not be
+    that of the whole parameter, so eqopt raises an error. `PerShard` allows these
+    per-shard results, which are what an ensemble or a population needs. Data
+    parallelism, where all shards have the same weights, needs no wrapper. The wrapper
+    adds no state.
 
     Args:
         inner: An optimizer or an Optax transformation.

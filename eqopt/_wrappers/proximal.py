@@ -23,20 +23,22 @@ class Proximal(AbstractWrapper[Any]):
     $$w \leftarrow \text{prox}(w - \eta u, \eta)$$
 
     Around `SGD` this minimises the loss plus the penalty. Around `Adam` the map still
-    gets the plain rate, so the penalty is decoupled, as AdamW's decay is. The state is
-    `inner`'s.
+    gets the plain learning rate $\eta$, so the penalty is decoupled, like AdamW's
+    weight decay. The wrapper adds no state.
 
     Args:
         inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them.
-        prox: `prox(weights, learning_rate)` gives a tree like `weights`, which has
-            `None` for the leaves that do not move. If the leaves have different rates,
-            each takes its result from a call with its own.
+        prox: The proximal map. `prox(weights, learning_rate)` returns a pytree like
+            `weights`, in which parameters that are not updated are `None`. If
+            parameters have different learning rates, each takes its result from a call
+            with its own rate.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> def shrink(w, rate):
         ...     return w - jnp.clip(w, -rate, rate)
-        >>> opt, w = eqopt.Proximal(eqopt.SGD(0.5), shrink), jnp.array([0.5, 4.0])
+        >>> opt = eqopt.Proximal(eqopt.SGD(0.5), shrink)
+        >>> w = jnp.array([0.5, 4.0])
         >>> print(opt.step(w, w, opt.init(w))[0])
         [0.  1.5]
     """
@@ -59,7 +61,8 @@ class Proximal(AbstractWrapper[Any]):
         for path in (path for path, rate in rates.items() if jnp.size(rate) != 1):
             raise OrderError(
                 f"Proximal needs one rate for each leaf, but {quoted(path)} has "
-                "several. Give that leaf one rate, or another optimizer with `Route`."
+                "several. Give that parameter one learning rate, or another optimizer "
+                "with `Route`."
             )
         # One trace serves all rates, and XLA computes only the results that are used.
         stacked = jnp.stack([jnp.asarray(x, float).reshape(()) for x in rates.values()])

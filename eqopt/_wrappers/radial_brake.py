@@ -61,23 +61,27 @@ class RadialBrake(AbstractWrapper[WrapperState]):
     \left(\|W\| - \eta \frac{\langle U, W \rangle}{\|W\|}\right) \frac{Y}{\|Y\|}
     \, (1 - \eta \lambda [U W > 0])$$
 
-    Embeddings, vectors and scalars take `inner`'s usual step. A matrix of zeros leaves
-    its first step with a norm of $10^{-8}$, and grows from the second.
+    Embeddings, vectors and scalars take `inner`'s usual step. A matrix of zeros has a
+    norm of $10^{-8}$ after its first step, and grows from the second step on.
 
     From the records of modded-nanogpt's optimization track.
 
     Args:
         inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them. Its
             weight decay is not applied to the matrices.
-        outward: The share of the outward part that is kept.
-        floor: The least ratio of a row of the direction to that of the weight.
-        cautious_decay: $\lambda$.
-        views: As for `Muon`; `None` gives a leaf the usual step. Those of a matrix
-            optimizer in `inner` apply after these.
+        outward: The fraction of the direction's outward (norm-increasing) part to keep.
+        floor: The smallest allowed ratio of a row's norm in the direction to its norm
+            in the weight.
+        cautious_decay: The weight decay $\lambda$, applied only to elements that the
+            step moves towards zero.
+        views: How to read parameters as matrices, as for `Muon`. A view of `None` gives
+            a parameter the usual step. The views of a matrix optimizer in `inner` apply
+            after these.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.RadialBrake(eqopt.SGD(1.0)), jnp.array([[4.0, 0.0]])
+        >>> opt = eqopt.RadialBrake(eqopt.SGD(1.0))
+        >>> w = jnp.array([[4.0, 0.0]])
         >>> print(opt.step(-w, w, opt.init(w))[0])
         [[6. 0.]]
     """

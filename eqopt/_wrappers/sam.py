@@ -37,8 +37,8 @@ class SAMState(AbstractAnchoredState):
 
     Attributes:
         steps_since_sync: How many ascent steps the model is away from `cache`.
-        opt_state: `inner`'s.
-        adv_state: `adv_optimizer`'s.
+        opt_state: The state of `inner`.
+        adv_state: The state of `adv_optimizer`.
         cache: The weights before the last ascent began. `None` in opaque mode.
     """
 
@@ -54,30 +54,34 @@ class SAM(AbstractWrapper[SAMState]):
     $$w \leftarrow \text{inner}\left(w, \nabla f\left(w + \rho \frac{g}{\|g\|}\right)
     \right)$$
 
-    By default each call takes one gradient, so any loop works. The model climbs for
-    `sync_period - 1` calls, and on the next `inner` steps from where it started, which
-    is what `eval_params` gives meanwhile. An average, such as `EMA`, goes inside.
+    By default each call takes one gradient, so any loop works. The first
+    `sync_period - 1` calls move the model uphill. On the next call, `inner` steps from
+    the weights before the ascent. During the ascent, `eval_params` returns those
+    weights. Put weight averaging inside: `SAM(EMA(opt))`.
 
-    In opaque mode one call does it all, on one batch as in the paper. It then needs the
-    extra argument `value_fn`, which `make_step` passes, or `grad_fn(model, i)`. The
-    gradients that it takes meet any loss scale, guard or clipping outside it.
+    In opaque mode one call does both the ascent and the descent, on one batch as in the
+    paper. `SAM` then needs the extra argument `value_fn`, which `make_step` passes, or
+    `grad_fn(model, i)`. Any loss scaling, check for NaN or clipping outside `SAM` also
+    applies to the gradients that `SAM` computes.
 
     From Foret et al., *Sharpness-Aware Minimization for Efficiently Improving
     Generalization*, arXiv 2010.01412.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        adv_optimizer: Its updates, negated, are the ascent. For a radius $\rho$ it is
-            `Chain(Normalize(), SGD(rho))`, and the default has $\rho = 0.05$.
+        adv_optimizer: The optimizer for the ascent, whose updates are negated. For a
+            radius $\rho$ use `Chain(Normalize(), SGD(rho))`, and the default has
+            $\rho = 0.05$.
         sync_period: The number of gradients for each step of `inner`.
-        reset_state: Whether `adv_optimizer` starts each ascent afresh.
-        opaque_mode: Whether one call takes all the gradients.
-        batch_axis_name: In opaque mode, a mapped axis to average them over.
+        reset_state: Whether to reset the state of `adv_optimizer` for each ascent.
+        opaque_mode: Whether one call computes all the gradients of a step.
+        batch_axis_name: In opaque mode, a mapped axis to average those gradients over.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> ascent = eqopt.Chain(eqopt.Normalize(), eqopt.SGD(1.0))
-        >>> opt, w = eqopt.SAM(eqopt.SGD(0.25), ascent, opaque_mode=True), jnp.ones(())
+        >>> opt = eqopt.SAM(eqopt.SGD(0.25), ascent, opaque_mode=True)
+        >>> w = jnp.ones(())
         >>> print(eqopt.make_step(jnp.square, opt)(w, opt.init(w))[0])
         0.0
     """

@@ -16,11 +16,12 @@ State = TypeVar("State")
 
 
 class ShardState(AbstractWrapper[State]):
-    """Split the state over a mesh axis while the weights stay replicated (ZeRO-1).
+    """Shard the optimizer state over a mesh axis, with replicated weights (ZeRO-1).
 
-    Each device steps its slice of each leaf, and the new weights are gathered. A leaf
-    is cut along its first axis that divides evenly, and stays whole if none does.
-    Weights that lie on no mesh are left alone. The state is `inner`'s.
+    Each device updates its shard of each parameter, and the new weights are
+    all-gathered. A parameter's state is sharded along its first axis that divides
+    evenly, and stays replicated if no axis does. Parameters that are not on a mesh are
+    not affected. The wrapper adds no state.
 
     From Rajbhandari et al., *ZeRO: Memory Optimizations Toward Training Trillion
     Parameter Models*, arXiv 1910.02054.
@@ -51,7 +52,7 @@ class ShardState(AbstractWrapper[State]):
         if name not in mesh.axis_names:
             raise ValueError(
                 f"ShardState: `axis_name` is {name!r}, but the weights lie on a mesh "
-                f"with the axes {mesh.axis_names}."
+                f"with the axes {mesh.axis_names}. Pass one of those names."
             )
         if split and name not in jax.tree.leaves(spec):
             sizes = enumerate(weight.shape)

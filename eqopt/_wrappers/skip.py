@@ -1,4 +1,4 @@
-"""Tests by which `MultiSteps` leaves a gradient out of its window."""
+"""Tests by which `MultiSteps` leaves a gradient out of the accumulation."""
 
 from typing import Protocol, runtime_checkable
 
@@ -24,7 +24,7 @@ class ShouldSkipUpdateFunction(Protocol):
 def skip_not_finite(
     updates: Updates, gradient_step: ArrayLike | None, params: Params
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
-    """Skip a gradient that holds inf or NaN. It logs how many elements do.
+    """For `MultiSteps`: skip a gradient with inf or NaN, and log how many there are.
 
     Examples:
         >>> import eqopt
@@ -44,12 +44,16 @@ def skip_large_updates(
     params: Params,
     max_squared_norm: ArrayLike,
 ) -> tuple[Bool[Array, ""], dict[str, Array]]:
-    """Skip a gradient unless its squared norm, which it logs, is under a limit.
+    """For `MultiSteps`: skip a gradient whose squared norm is too large, or NaN.
+
+    The squared norm must be under `max_squared_norm`, and is logged.
 
     Examples:
         >>> import functools, eqopt
         >>> large = functools.partial(eqopt.skip_large_updates, max_squared_norm=100.0)
-        >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), 8, should_skip_update_fn=large)
+        >>> opt = eqopt.MultiSteps(
+        ...     eqopt.Adam(1e-3), every_k_schedule=8, should_skip_update_fn=large
+        ... )
     """
     size = norm(updates)
     should_skip = ~(size**2 < max_squared_norm)

@@ -27,10 +27,10 @@ class SkipSpikesState(AbstractCountedState):
     """The state of `SkipSpikes`.
 
     Attributes:
-        recent: The latest losses and gradient norms, in a ring on axis 0.
-        recorded: How many steps have been put there.
+        recent: The latest losses and gradient norms, in a ring buffer along axis 0.
+        recorded: How many steps have been recorded in `recent`.
         skipped: How many steps were skipped in all.
-        skipped_in_a_row: How many of the latest were.
+        skipped_in_a_row: How many steps in a row, up to the last, were skipped.
     """
 
     recent: Shared[Float[Array, "window 2"]]
@@ -45,21 +45,24 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
 
     $$x > \operatorname{mean}(x_\text{recent}) + k \operatorname{std}(x_\text{recent})$$
 
-    A skipped step leaves the weights and `inner`'s state alone. It still counts among
-    the recent ones, so a lasting change is soon accepted. No spike is skipped before
-    step `window // 2`. A step that is not finite is always skipped, and never
-    counts. Without the extra argument `value`, which `make_step` passes, only the norm
-    is judged. Put any clipping inside. From Team OLMo, *2 OLMo 2 Furious*, arXiv
-    2501.00656.
+    A skipped step changes neither the parameters nor the state of `inner`. Its loss and
+    norm still enter the recent statistics, so a lasting change is soon accepted. No
+    spike is skipped before step `window // 2`. A step with inf or NaN is always
+    skipped, and never enters the statistics. Without the loss as the extra argument
+    `value`, which `make_step` passes, only the gradient norm is tested. Put any
+    gradient clipping in `inner`.
+
+    From Team OLMo, *2 OLMo 2 Furious*, arXiv 2501.00656.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        window: How many steps are recent.
-        sigmas: $k$.
+        window: The number of recent steps in the mean and standard deviation.
+        sigmas: The threshold $k$, in standard deviations above the mean.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.SkipSpikes(eqopt.SGD(1.0), window=4), jnp.zeros(())
+        >>> opt = eqopt.SkipSpikes(eqopt.SGD(1.0), window=4)
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for g in 1.0, 2.0, 100.0:
         ...     w, state = opt.step(jnp.array(g), w, state)
