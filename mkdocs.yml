@@ -39,44 +39,49 @@ plugins:
             line_length: 80
 
 nav:
-  - Getting started:
+  - Tutorial:
       - index.md
-      - concepts.md
+  - How-to guides:
       - recipes.md
-      - choosing.md
       - optax.md
       - pytorch.md
-  - Guides:
+      - choosing.md
+      - tuning.md
       - pretraining.md
-      - science.md
       - finetuning.md
-      - rl.md
-      - scanned.md
+      - precision.md
+      - sharding.md
       - mup.md
+      - science.md
+      - rl.md
       - writing.md
+      - troubleshooting.md
+  - Concepts:
+      - concepts.md
+      - wrappers.md
+      - layouts.md
+      - scanned.md
+      - matrix.md
+      - architecture.md
   - Reference:
       - fit.md
+      - watching.md
+      - checkpoints.md
       - masks.md
       - schedules.md
-      - wrappers.md
-      - matrix.md
-      - averaging.md
-      - precision.md
-      - watching.md
-      - sharding.md
-      - checkpoints.md
       - utilities.md
+      - averaging.md
       - compat.md
-  - About:
       - benchmarks.md
       - race.md
-      - architecture.md
   - API:
+      - api/training.md
+      - api/solving.md
+      - api/tools.md
       - api/optimizers.md
       - api/matrix.md
       - api/wrappers.md
       - api/combinators.md
       - api/transforms.md
-      - api/tools.md
-      - api/bases.md
       - api/modules.md
+      - api/bases.md

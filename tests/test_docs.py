@@ -75,28 +75,28 @@ def first_steps(run):
 
 # What shows that each recipe did what its title says.
 OUTCOMES = {
-    "Decay on matrices only": decays_only_matrices,
+    "No weight decay on biases and norms": decays_only_matrices,
     "A frozen backbone with a new head": lambda run: (
         moved(run, 0) == moved(run, 1) == 0
     ),
-    "Layer-wise rates": lambda run: np.allclose(
+    "Layer-wise learning rates": lambda run: np.allclose(
         first_steps(run), [0.0025, 0.005, 0.01], rtol=1e-3
     ),
-    "Accumulation with clipping and NaN skipping": lambda run: (
+    "Gradient accumulation with clipping and NaN skipping": lambda run: (
         run["history"]["steps"][-1] == 10
         and {"grad_norm", "skipped"} <= run["history"].keys()
     ),
     "Muon with AdamW": lambda run: (
         [layer.weight is None for layer in run["state"].mu.layers] == [0, 0, 1]
     ),
-    "float32 weights with bfloat16 compute": lambda run: (
+    "Mixed precision: float32 weights with bfloat16 compute": lambda run: (
         run["trained"].layers[1].weight.dtype == jnp.float32
         and run["mixed"](run["model"], run["batches"][0]).dtype == jnp.bfloat16
         and run["history"]["loss"].dtype == np.float32
     ),
-    "bfloat16 with 8-bit state": lambda run: (
+    "bfloat16 weights with 8-bit optimizer state": lambda run: (
         run["trained"].layers[1].weight.dtype == jnp.bfloat16
-        and run["state"].inner_state.inner_state.mu.layers[1].weight.codes.itemsize == 1
+        and run["state"].inner_state.mu.layers[1].weight.codes.itemsize == 1
     ),
     "EMA weights for evaluation": lambda run: (
         not eqx.tree_equal(run["averaged"], run["trained"])
@@ -107,7 +107,7 @@ OUTCOMES = {
     "Logging to TensorBoard": lambda run: (
         next(Path("logs").iterdir()).read_bytes().count(b"learning_rate") == 4
     ),
-    "Resuming": lambda run: run["history"]["step"].tolist() == list(range(1, 41)),
+    "Resuming from a checkpoint": lambda run: run["history"]["step"].tolist() == list(range(1, 41)),
     "Branching a cooldown from a checkpoint": lambda run: (
         np.allclose(run["history"]["learning_rate"][30:], np.linspace(1e-2, 1e-3, 10))
         and eqopt.load("stable", np.int64(0), prefix="step") == 30
