@@ -1,12 +1,15 @@
-"""Write an algorithm of your own, on the bases that eqopt's are written on.
+"""Base classes and helpers for writing your own optimizer, transform or wrapper.
+
+eqopt's own optimizers are written on the same bases.
 
 | base | you write |
 |---|---|
-| `AbstractRule` | one leaf's state and direction |
+| `AbstractRule` | one parameter's state and direction |
 | `AbstractMatrixRule` | one matrix's state and direction |
 | `AbstractMatrixWrapper` | the same, around an elementwise rule |
-| `AbstractTreeRule` | the whole tree's state and direction |
-| `AbstractTransform` | gradients to gradients; for one leaf, `AbstractLeafTransform` |
+| `AbstractTreeRule` | the state and direction of all parameters at once |
+| `AbstractTransform` | a function from all gradients to new gradients |
+| `AbstractLeafTransform` | the same, for one parameter |
 | `AbstractWrapper` | what happens around another optimizer |
 
 Examples:
@@ -15,7 +18,8 @@ Examples:
     >>> class Halve(extend.AbstractTransform):
     ...     def transform(self, grads, state, context):
     ...         return extend.each(lambda g: g / 2, grads), state
-    >>> opt, w = eqopt.Chain(Halve(), eqopt.SGD(1.0)), jnp.ones(())
+    >>> opt = eqopt.Chain(Halve(), eqopt.SGD(1.0))
+    >>> w = jnp.ones(())
     >>> print(opt.step(w, w, opt.init(w))[0])
     0.5
 """

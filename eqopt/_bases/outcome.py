@@ -30,8 +30,8 @@ Own = TypeVar("Own")
 class Outcome:
     """What a wrapper does to the weights, and the state that `inner` is left in.
 
-    A wrapper gets one from its context, and returns it, changed or not. Nothing is
-    written until then, so that a step stays one pass over memory.
+    A wrapper gets an `Outcome` from its context, and returns it, changed or not. No
+    weight is written until then, so that a step stays one pass over memory.
 
     Attributes:
         inner_state: `inner`'s next state.
@@ -44,7 +44,7 @@ class Outcome:
 
     @property
     def weights(self) -> Params:
-        """The weights after the step, with `None` for those that it leaves alone.
+        """The weights after the step, with `None` for those that are not updated.
 
         They are at least float32, and are the values that will be stored: already
         rounded for a 16-bit weight, unless `inner` keeps more, as `MasterWeights` does.
@@ -59,7 +59,7 @@ class Outcome:
 
     @property
     def steps(self) -> PyTree:
-        """A `Step` or a hole for each leaf, if the wrapper has `needs_step`.
+        """A `Step` or `None` for each parameter. The wrapper must set `needs_step`.
 
         A `Step` is a tuple, so give `each` the gradients first and the steps after.
         """
@@ -71,15 +71,18 @@ class Outcome:
         return self._results
 
     def with_steps(self, steps: PyTree) -> "Outcome":
-        """With these `Step`s, or plain updates, in place of all that it did."""
+        """Return this outcome with other `Step`s, or plain updates, instead."""
         return dataclasses.replace(self, _results=steps, _form=Want.STEPS)
 
     def with_weights(self, weights: Params, *, restart: bool = False) -> "Outcome":
-        """Ending at `weights`, where they have no hole. A rounding wrapper stores them.
+        """Return this outcome with `weights` as the new weights.
+
+        Where `weights` has `None`, the outcome is unchanged. A rounding wrapper in
+        `inner`, such as `MasterWeights`, stores the new values.
 
         Args:
-            weights: In full precision.
-            restart: Whether `inner` starts afresh from there.
+            weights: The new weights, in full precision.
+            restart: Whether to reset the state of `inner` as well.
         """
         context, state = self._context, self.inner_state
         call, params = context._call, context._params
@@ -107,7 +110,7 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WrapperInitContext(InitContext):
-    """What a wrapper's `init_state` may know, beside what any stage's may."""
+    """The context of a wrapper's `init_state`: an `InitContext`, with `trained`."""
 
     _inner: Child
 
@@ -119,7 +122,7 @@ class WrapperInitContext(InitContext):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WrapperContext(Context):
-    """What a wrapper may know during a step, and its ways to run `inner`."""
+    """The context of a wrapper's `wrap`: a `Context`, with methods to run `inner`."""
 
     _inner: Any
     _form: Want
@@ -132,7 +135,7 @@ class WrapperContext(Context):
 
     @property
     def trains(self) -> PyTree:
-        """For each leaf, a Python bool: false if `inner` freezes it."""
+        """For each parameter, a Python bool: false if `inner` freezes it."""
         free = leaves(unfrozen(self._params, walk(self._inner, self._model)))
         return jax.tree.map_with_path(lambda path, _: path in free, self._params)
 
@@ -147,12 +150,14 @@ class WrapperContext(Context):
         """Run `inner` once.
 
         Args:
-            grads: What it gets as gradients.
-            objective: The loss that they belong to. By default it is the context's if
-                they are the wrapper's own gradients, and otherwise it is withdrawn.
-            weights: Where it steps from, if not from the model's weights.
-            where: For some leaves, a scalar bool. Where that is false the leaf and its
-                state stay as they are, as if its gradient were `None`.
+            grads: The gradients to give `inner`.
+            objective: The loss that `grads` belong to. If you change the gradients,
+                also pass `objective=`. Otherwise an inner optimizer that needs the
+                loss, such as `LBFGS`, raises an error. With unchanged gradients, the
+                default is the context's objective.
+            weights: The weights to step from; by default, the model's.
+            where: A scalar bool for some of the parameters. Where it is false, the
+                parameter and its state are unchanged, as if its gradient were `None`.
         """
         old, own = leaves(self._grads), self.objective
         if any(x is not old.get(path) for path, x in leaves(grads).items()):
@@ -179,7 +184,7 @@ class WrapperContext(Context):
         return self._undone(outcome, leaves(where)) if leaves(where) else outcome
 
     def skip(self) -> Outcome:
-        """The outcome of not running `inner`: nothing moves."""
+        """The outcome of not running `inner`: no weight or state changes."""
         holes = jax.tree.map(lambda _: None, self._params)
         return Outcome(self._inner.state, holes, self._call.want, self)
 
@@ -191,15 +196,15 @@ class WrapperContext(Context):
         *,
         usually: bool = False,
     ) -> tuple[Outcome, Own]:
-        """Choose between two outcomes, each with a tree of the wrapper's own.
+        """Choose between two outcomes, each with a pytree of the wrapper's own values.
 
-        The write of the weights is inside the branch, so a skipped step touches no
-        memory. Only the leaves that `if_true` moves can move.
+        The weights are written inside the branch, so a skipped step touches no memory.
+        `if_false` can update only the parameters that `if_true` updates.
 
         Args:
-            pred: One bool.
-            if_true: Gives an outcome and a tree of arrays.
-            if_false: Likewise, with a tree of the same shapes.
+            pred: A scalar bool.
+            if_true: A function that returns an outcome and a pytree of arrays.
+            if_false: The same for the other case. Its arrays must have the same shapes.
             usually: Whether `pred` nearly always holds. An accelerator then runs both
                 sides and selects, which is cheaper there than a branch.
         """
@@ -233,12 +238,12 @@ class WrapperContext(Context):
     ) -> tuple[Outcome, Bool[Array, ""]]:
         """Run `inner` if the gradients are finite, and say whether they were.
 
-        That includes any gradient that `inner` takes itself, the loss, and any other
-        number among the extra arguments.
+        Also checked are any gradient that `inner` computes itself, the loss, and any
+        other number among the extra arguments.
 
         Args:
-            scale: What the loss was multiplied by. The gradients are divided by it.
-            anyway: Whether to run even if they are not finite.
+            scale: The loss scale. The gradients are divided by it.
+            anyway: Whether to run `inner` even if the gradients are not finite.
         """
         self._infer("guards")
         grads, evaluations = self._grads, []

@@ -21,23 +21,25 @@ class AbstractTransform(AbstractHooked[State]):
     """The base of a stage of a `Chain` that changes the gradients, or the updates.
 
     A 16-bit gradient arrives as it is, so that a norm reads half the bytes: `widen` it
-    before any arithmetic. With `gives_weights`, the result is the next weights.
+    before any arithmetic. If the class sets `gives_weights`, `transform` returns the
+    new weights instead of updates.
     """
 
     reads_gradients: ClassVar[bool] = True
 
     def init_state(self, context: InitContext) -> State:
-        """The state, without its count. By default it is a `CountState`."""
+        """Return the initial state, without its count; by default a `CountState`."""
         return cast(State, CountState())
 
     @abc.abstractmethod
     def transform(
         self, grads: Updates, state: State, context: Context
     ) -> tuple[Updates, State]:
-        """What the next stage gets, with the holes of `grads`, and the next state.
+        """Return the gradients or updates for the next stage, and the new state.
 
-        Where the state is returned with a hole, it stays as it was. Schedules among the
-        fields of `self` have been replaced by their values.
+        The result must have `None` wherever `grads` does. Return `None` for a
+        parameter's state to keep its previous value. Schedules among the fields of
+        `self` have been replaced by their values.
         """
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> State:

@@ -20,7 +20,7 @@ from .leaf import Counted
 
 
 class AbstractTreeRule(AbstractHooked[Counted]):
-    r"""The base of an optimizer that states its rule for the whole tree.
+    r"""The base of an optimizer whose rule needs all parameters at once.
 
     As for an `AbstractRule`, the library takes the step
     $w \leftarrow w - \eta (u + \lambda w)$, with the fields `learning_rate`,
@@ -28,7 +28,8 @@ class AbstractTreeRule(AbstractHooked[Counted]):
 
     Attributes:
         bounds_gradients: By default gradients are clamped to about 1e18 in float32, so
-            that their squares are finite. Set it to `False` if the rule takes none.
+            that their squares are finite. Set it to `False` if the rule squares no
+            gradient.
     """
 
     reads_gradients: ClassVar[bool] = True
@@ -39,17 +40,18 @@ class AbstractTreeRule(AbstractHooked[Counted]):
 
     @abc.abstractmethod
     def init_state(self, context: InitContext) -> Counted:
-        """The state, without its count."""
+        """Return the initial state, without its count."""
 
     @abc.abstractmethod
     def direction(
         self, grads: Updates, state: Counted, context: Context
     ) -> tuple[PyTree, Counted]:
-        """A direction for each gradient, and the next state.
+        """Return a direction for each gradient, and the new state.
 
-        For a rate of your own, return `context.steps(directions, rate, decay)`. Where
-        the state is returned with a hole, it stays as it was. Schedules among the
-        fields of `self` have been replaced by their values.
+        For a learning rate of your own, return
+        `context.steps(directions, rate, decay)`. Return `None` for a parameter's state
+        to keep its previous value. Schedules among the fields of `self` have been
+        replaced by their values.
         """
 
     def _init(self, params: Params, model: PyTree, key: Array | None) -> Counted:

@@ -42,8 +42,8 @@ class WrapperState(AbstractCountedState):
 class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
     """The base of an optimizer that decides what happens around `inner`.
 
-    `wrap` says whether `inner` runs, on what, and what becomes of its result. The state
-    has a field `inner_state`, which the library keeps up to date.
+    `wrap` decides whether `inner` runs, on which gradients, and what becomes of its
+    result. The state has a field `inner_state`, which the library keeps up to date.
 
     Attributes:
         inner: An optimizer or an Optax transformation.
@@ -52,22 +52,23 @@ class AbstractWrapper(AbstractHooked[State], AbstractAround[State]):
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 
     def init_state(self, inner_state: OptState, context: WrapperInitContext) -> State:
-        """The state around `inner_state`. By default it is a `WrapperState`."""
+        """Return the state around `inner_state`; by default a `WrapperState`."""
         return cast(State, WrapperState(inner_state))
 
     @abc.abstractmethod
     def wrap(
         self, grads: Updates, state: State, context: WrapperContext
     ) -> tuple[Outcome, State]:
-        """An outcome from `context`, and the next state apart from `inner`'s.
+        """Return an `Outcome` from `context`, and the wrapper's new state.
 
-        Schedules among the fields of `self` have been replaced by their values.
+        The library fills in that state's `inner_state`. Schedules among the fields of
+        `self` have been replaced by their values.
         """
 
     def eval_weights(self, state: State, weights: Params) -> Params | None:
-        """The weights for `eval_params`, with holes where they are the model's.
+        """Return the weights for `eval_params`, with `None` to keep the model's own.
 
-        The default, `None`, leaves that to `inner`.
+        The default returns `None` for the whole pytree, so that `inner` decides.
         """
         return None
 

@@ -139,7 +139,10 @@ def _advice(name: str, value: Any) -> str:
         or not re.search("rate|decay|size|value|peak|first|second", name)
     ):
         return ""
-    return " For a rate or a decay for each group, layer or element, use `Multiply`."
+    return (
+        " For a learning rate or weight decay for each group, layer or element, use "
+        "`Multiply`."
+    )
 
 
 def _is_model(value: Any) -> bool:

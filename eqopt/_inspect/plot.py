@@ -181,7 +181,8 @@ def plot(history: Mapping[str, Any]) -> "Figure":
 
     The panels are the loss, the results of `validate`, the learning rate, the gradient
     norm, the loss scale, the skipped steps and `Monitor`'s norms by layer, as far as
-    the history has them. A `ClipByGlobalNorm` puts the gradient norm there.
+    the history has them. To record the gradient norm, put a `ClipByGlobalNorm` in the
+    optimizer.
 
     Returns:
         A pyplot figure: call its `savefig`, or `plt.show()`.

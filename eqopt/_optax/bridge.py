@@ -91,7 +91,8 @@ class _Guest:
         if not leaves(params).keys() <= host.stored.keys():
             raise ValueError(
                 "An Optax wrapper, such as `flatten`, hides the weights' dtypes from "
-                "the eqopt optimizer in it, which rounds them. Put that one outside."
+                "the eqopt optimizer in it, which rounds them. Put the eqopt optimizer "
+                "outside the Optax wrapper."
             )
         return jax.tree.map_with_path(
             lambda path, w: w.astype(host.stored[path].dtype), params
@@ -121,7 +122,8 @@ class _Guest:
             ):
                 raise OrderError(
                     f"{name} evaluates the loss itself, and would miss what the Optax "
-                    "stages before it do to the gradients. Put them in a `Chain`."
+                    "stages before it do to the gradients. Put them in a `Chain` "
+                    "instead of `optax.chain`."
                 )
         return self._informed().update(
             updates, state, self._stored(params), **extra_args
@@ -264,15 +266,16 @@ class FromOptax(AbstractOptimizer[Any]):
 
 @checked
 def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
-    """Make an optimizer of an Optax transformation.
+    """Convert an Optax transformation to an eqopt optimizer.
 
-    It then takes a model as it is, works in float32 for 16-bit weights, and has `step`.
-    Wrappers and combinators do this themselves to a transformation they are given.
-    `from_optax(to_optax(opt))` is `opt`.
+    The result takes a model with no filtering, computes in float32 for 16-bit weights,
+    and has `step`. Wrappers and combinators convert their Optax arguments
+    automatically. `from_optax(to_optax(opt))` is `opt`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, eqopt
-        >>> opt, w = eqopt.from_optax(optax.sgd(0.5)), jnp.ones(2)
+        >>> opt = eqopt.from_optax(optax.sgd(0.5))
+        >>> w = jnp.ones(2)
         >>> print(opt.step(w, w, opt.init(w))[0])
         [0.5 0.5]
     """
@@ -285,7 +288,7 @@ def from_optax(tx: OptaxLike) -> AbstractOptimizer[Any]:
 
 @checked
 def to_optax(opt: AbstractOptimizer[Any]) -> optax.GradientTransformationExtraArgs:
-    """Make an Optax transformation of an optimizer, for libraries that expect one.
+    """Convert an optimizer to an Optax transformation, for libraries that need one.
 
     Examples:
         >>> import jax.numpy as jnp, optax, eqopt

@@ -1,4 +1,4 @@
-"""Handing the reading of a model through an Optax chain, to an optimizer inside it."""
+"""Handing a model's layouts through an Optax chain, to an optimizer inside it."""
 
 import dataclasses
 from collections.abc import Sequence

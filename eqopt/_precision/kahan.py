@@ -13,7 +13,7 @@ from .._numerics.rounding import round_nearest
 from .._numerics.trees import each, is_none, unzip
 from .._protocol.state import Precise
 from .._typing import OptState, Params, PyTree
-from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
+from .writes import AbstractWidening, AbstractWriteState, agreeing
 
 
 class KahanState(AbstractWriteState):
@@ -53,7 +53,7 @@ def _split_in_turn(values: PyTree, weights: Params, compensation: PyTree) -> PyT
     return structure.unflatten(pairs)
 
 
-class Kahan(AbstractCarefulWrite[KahanState]):
+class Kahan(AbstractWidening[KahanState]):
     r"""Kahan summation: add each 16-bit weight's rounding error to its next update.
 
     $$x = w + c + d, \qquad w \leftarrow \operatorname{round}(x), \qquad

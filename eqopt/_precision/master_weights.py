@@ -8,7 +8,7 @@ from .._numerics.arrays import cast_like, widen
 from .._numerics.trees import each
 from .._protocol.state import Precise
 from .._typing import OptState, Params, PyTree
-from .writes import AbstractCarefulWrite, AbstractWriteState, agreeing
+from .writes import AbstractWidening, AbstractWriteState, agreeing
 
 
 class MasterWeightsState(AbstractWriteState):
@@ -18,7 +18,7 @@ class MasterWeightsState(AbstractWriteState):
     inner_state: OptState
 
 
-class MasterWeights(AbstractCarefulWrite[MasterWeightsState]):
+class MasterWeights(AbstractWidening[MasterWeightsState]):
     r"""Mixed precision: train a float32 master copy of each 16-bit weight.
 
     $$x \leftarrow x + d, \qquad w \leftarrow \operatorname{round}(x)$$

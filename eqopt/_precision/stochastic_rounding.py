@@ -9,7 +9,7 @@ from .._numerics.rounding import fold, round_randomly, salt_words
 from .._numerics.trees import dotted, leaves
 from .._protocol.state import Random, increment, zero_count
 from .._typing import KeyPath, Params, PyTree
-from .writes import AbstractCarefulWrite, AbstractWriteState
+from .writes import AbstractWidening, AbstractWriteState
 
 
 class StochasticRoundingState(AbstractWriteState):
@@ -20,7 +20,7 @@ class StochasticRoundingState(AbstractWriteState):
     inner_state: Any
 
 
-class StochasticRounding(AbstractCarefulWrite[StochasticRoundingState]):
+class StochasticRounding(AbstractWidening[StochasticRoundingState]):
     r"""Round 16-bit weights up or down at random, so that small updates are not lost.
 
     16-bit weights are already rounded stochastically by default. This wrapper lets you

@@ -40,7 +40,7 @@ def agreeing(value: Array, weight: Array) -> Array:
     return jnp.where(round_nearest(value, weight.dtype) == wide, value, wide)
 
 
-class AbstractCarefulWrite(AbstractRounding[State]):
+class AbstractWidening(AbstractRounding[State]):
     """Lets `inner` train float32 weights, and writes those that were 16-bit back.
 
     Wider leaves pass through, and have no state here.

@@ -42,10 +42,11 @@ def check_descent(top: Child, model: PyTree) -> None:
     moving = sum(not is_frozen(visits) for visits in met.values())
     if raw and len(raw_leaves(met, always=True)) < moving:
         raise ValueError(
-            f"This optimizer descends on some leaves or steps, but would add the raw "
+            "This optimizer descends on some leaves or steps, but would add the raw "
             f"gradient to {quoted(raw[0])}, moving it uphill. `Masked` and "
-            "`ConditionallyTransform` pass gradients through: to keep weights still use"
-            " `Freeze` or `ConditionallyMask`, and for another optimizer use `Route`."
+            "`ConditionallyTransform` pass gradients through unchanged. To freeze "
+            "parameters use `Freeze` or `ConditionallyMask`, and to give them another "
+            "optimizer use `Route`."
         )
 
 
@@ -99,6 +100,6 @@ def check_minimises(top: Child, model: PyTree) -> None:
                 else "No stage flips the sign: end the Chain in `ScaleByLearningRate`"
             )
             raise ValueError(
-                f"This optimizer would move {quoted(path)} uphill. {problem}. To climb "
-                "on purpose, wrap an optimizer in `Maximize`."
+                f"This optimizer would move {quoted(path)} uphill. {problem}. For "
+                "gradient ascent, wrap an optimizer in `Maximize`."
             )

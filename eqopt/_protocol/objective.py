@@ -77,10 +77,10 @@ def _scale_derivative_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array
 class Objective:
     """The loss on the data that a stage's gradients come from.
 
-    `make_step` passes all of it. In a loop of your own it is made of the extra
-    arguments `value`, `grad`, `residual_fn`, and `value_fn` or `grad_fn`. Asking for a
-    part that is missing is an error that says why. Call it on weights to evaluate the
-    loss there.
+    `make_step` supplies all of it. In your own training loop it is built from the extra
+    arguments of `step` or `update`: `value`, `grad`, `residual_fn`, and `value_fn` or
+    `grad_fn`. Asking for a part that is missing raises an error that says why. Call the
+    objective on weights to evaluate the loss there.
     """
 
     _given: Mapping[str, Any]
@@ -93,7 +93,7 @@ class Objective:
     _infer: Callable[[str], Any] = _same  # `Call.infer`, for the stage that sees it
 
     def has(self, name: str) -> bool:
-        """Whether the extra argument `name`, such as `"value"`, has come this far."""
+        """Whether the extra argument `name`, such as `"value"`, is available here."""
         return name in self._given
 
     @property
@@ -113,7 +113,7 @@ class Objective:
         return only(self._part("grad"), leaves(self._params))
 
     def __call__(self, weights: Params, name: str = "value_fn") -> Float[Array, ""]:
-        """The loss at `weights`, whose holes stand for the model's own.
+        """The loss at `weights`, where `None` stands for the model's own.
 
         As in Optax, the function `name` gets the extra arguments that it names.
         """
@@ -121,7 +121,7 @@ class Objective:
         return scalar(self._called(name, weights), self._params)
 
     def residuals(self, weights: Params) -> PyTree:
-        """The arrays at `weights` of which the loss is half the sum of squares."""
+        """The residuals at `weights`. The loss is half the sum of their squares."""
         self._infer("evaluates_loss")
         self._infer("reads_residuals")
         if not self.has("residual_fn") and self._withdrawal is None:
@@ -133,11 +133,12 @@ class Objective:
         return self._called("residual_fn", weights)
 
     def gradient(self, weights: Params, index: int = 0) -> Updates:
-        """The gradient at `weights`, after the same scale, guards and clipping.
+        """The gradient at `weights`, with the same loss scale, checks and clipping.
 
         Args:
-            weights: With holes for the leaves whose gradient is not needed.
-            index: Which of this step's gradients it is, for the caller's `grad_fn`.
+            weights: The weights, with `None` for parameters whose gradient is not
+                needed.
+            index: The gradient's index within this step, which is passed to `grad_fn`.
         """
         self._infer("evaluates_loss")
         for notify in self._watchers:
@@ -172,11 +173,11 @@ class Objective:
         return dataclasses.replace(self, _given=given, _gradient=gradient)
 
     def pooled(self, value: ArrayLike | None, grad: Updates) -> "Objective":
-        """The objective for gradients that are pooled from several calls.
+        """The objective for gradients that are accumulated over several calls.
 
         Args:
-            value: The loss, pooled likewise, or `None` if it is not known.
-            grad: Its gradient.
+            value: The accumulated loss, or `None` if it is not known.
+            grad: The accumulated gradient.
         """
         self._infer("pools_batches")
         rest = self._withdrawn("pools the gradients of several batches")

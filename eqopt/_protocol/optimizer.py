@@ -62,11 +62,13 @@ class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
 
     @promoting
     def init(self, params: PyTree, *, key: PRNGKeyArray | None = None) -> State:
-        """The state before the first step.
+        """Return the optimizer state before the first step.
 
         Args:
-            params: The model as it is. Its inexact arrays are the trainable leaves.
-            key: For stages that draw random numbers, in place of their own seeds.
+            params: The model, with no filtering needed. Its floating-point and complex
+                arrays are the trainable parameters.
+            key: A PRNG key for stages that draw random numbers. It overrides their
+                seeds.
         """
         checks.check_model(params)
         checks.check_key(key)
@@ -78,15 +80,18 @@ class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
     def update(
         self, grads: Updates, state: State, params: PyTree = None, **extra: Any
     ) -> tuple[Updates, State]:
-        """The updates to add to the weights, as in Optax, and the next state.
+        """Return the updates to add to the parameters, and the new state, as in Optax.
 
         Args:
-            grads: Shaped like the model. `None` leaves a leaf and its state alone. As
-                in Optax, complex ones must have been conjugated.
-            state: From `init` or the previous call.
-            params: The model, for algorithms that read the weights. With it, the update
-                of a 16-bit weight is rounded at random to one that adding cannot lose.
-            **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
+            grads: The gradients, in the structure of the model. A gradient of `None`
+                leaves that parameter and its state unchanged. As in Optax, you must
+                conjugate complex gradients first.
+            state: The optimizer state, from `init` or the previous call.
+            params: The model, for algorithms that read the weights. If it is given, the
+                update of a 16-bit weight is rounded stochastically, so that adding it
+                to the weight does not lose it.
+            **extra: Extra arguments for every stage, such as `value`, `grad` and
+                `value_fn`.
         """
         if "conjugate" in extra:
             raise TypeError(
@@ -104,17 +109,21 @@ class AbstractOptimizer(Traits, AbstractChecked, Generic[State]):
         conjugate: bool | None = None,
         **extra: Any,
     ) -> tuple[Model, State]:
-        """The next model and state: `update`, then apply, in one pass over memory.
+        """Return the updated model and the new state.
 
-        A 16-bit weight is rounded at random, so that small steps count on average.
+        This is `update` followed by `apply_updates`, in one pass over memory. 16-bit
+        weights are rounded stochastically, so that small updates are not lost on
+        average.
 
         Args:
-            grads: Shaped like the model. `None` leaves a leaf and its state alone.
-            params: The model as it is.
-            state: From `init` or the previous call.
+            grads: The gradients, in the structure of the model. A gradient of `None`
+                leaves that parameter and its state unchanged.
+            params: The model, with no filtering needed.
+            state: The optimizer state, from `init` or the previous call.
             conjugate: Needed only for complex gradients: `True` if they are as JAX
                 gives them, and `False` if you have conjugated them.
-            **extra: Passed to every stage, such as `value`, `grad` and `value_fn`.
+            **extra: Extra arguments for every stage, such as `value`, `grad` and
+                `value_fn`.
         """
         weights, state = _step(self, grads, params, state, conjugate, _as_arrays(extra))
         # Returning untouched weights from the compiled function would copy them.

@@ -11,14 +11,15 @@ from .._typing import PyTree
 
 
 class Step(NamedTuple):
-    """One leaf's step in its three parts: `-learning_rate * (direction + decay * w)`.
+    """One parameter's update, in parts: `-learning_rate * (direction + decay * w)`.
 
-    A rule returns one in place of a direction to use a rate or a decay of its own.
+    A rule can return a `Step` instead of a direction, to set its own learning rate or
+    weight decay.
 
     Attributes:
-        direction: Points uphill, as the gradient does.
+        direction: The direction, which points uphill as the gradient does.
         learning_rate: A number, or an array that broadcasts against the weight.
-        weight_decay: Likewise, or `None` for no decay.
+        weight_decay: A number or such an array, or `None` for no weight decay.
     """
 
     direction: Array

@@ -25,9 +25,10 @@ class Traits:
     """The traits of an optimizer. A misspelt one is an error.
 
     Attributes:
-        flattenable: Whether it gives the same result on all leaves joined into one
-            vector, which allows `Flatten`.
-        descends: Whether it turns a gradient downhill; `None` if that is not known.
+        flattenable: Whether the optimizer gives the same result on all parameters
+            concatenated into one vector, which allows `Flatten`.
+        descends: Whether it flips the gradient's sign, so that adding its updates
+            lowers the loss; `None` if that is not known.
         scales_like: For `MuP`: `"adam"` if the size of its direction's elements does
             not depend on the gradient's, or `"sgd"` if it is in proportion.
         reads_gradients: Whether the gradients' size matters to it, which is assumed
@@ -42,7 +43,8 @@ class Traits:
             may then replace them.
         gives_weights: Whether its result is the next weights, and not a change to
             them. Only others like it may follow.
-        gives_step: Whether it can give its direction, rate and decay apart, as `Step`s.
+        gives_step: Whether it can give its direction, learning rate and weight decay
+            separately, as `Step`s.
         needs_step: Whether a wrapper reads `Outcome.steps`. An `inner` that gives none
             is then refused.
         shares_state: Whether a wrapper's state is `inner`'s own, with nothing around
@@ -50,10 +52,11 @@ class Traits:
         averages: Whether a wrapper averages the weights; by default, if it has
             `eval_weights`.
         takes_detours: Whether it leaves the model, after some calls, at weights that
-            are no step of the training. No average may be outside it.
+            are only temporary, as `SAM` does. Weight averaging must not wrap it.
         passes_gradients: Whether it may hand gradients on as they are.
         exchanges: Whether it waits for other workers, which have gradients of their
-            own. No guard may be outside it.
+            own. No wrapper that skips steps, such as `ApplyIfFinite`, may be outside
+            it.
         owns_weights: Whether it reads or sets the next weights, so that no stage may
             follow it. Inferred.
         evaluates_loss: Whether it calls the objective, and does not only read it. It is
@@ -61,17 +64,20 @@ class Traits:
         reads_residuals: Whether it reads the loss's residuals. Inferred.
         changes_gradients: Whether a wrapper gives `inner` other gradients than it got.
             Inferred.
-        pools_batches: Whether a wrapper joins the gradients of several calls. Inferred.
+        pools_batches: Whether a wrapper accumulates the gradients of several calls.
+            Inferred.
         guards: Whether a wrapper drops gradients that are not finite. Inferred.
-        reads_aux: Whether it reads the loss's `aux`, which `MultiSteps` cannot pool.
-        reads_age: Whether it reads `leaf.t` or `context.ages`, as a rule is taken to.
-            Its state then counts the steps of a leaf that misses some.
-        reads_layers: Whether its step depends on which axes of a leaf count layers.
-            `make_step` then checks those against the loss.
+        reads_aux: Whether it reads the loss's `aux`, which `MultiSteps` cannot
+            accumulate.
+        reads_age: Whether it reads `leaf.t` or `context.ages`, which is assumed of a
+            rule. Its state then keeps a separate step count for a parameter that misses
+            steps.
+        reads_layers: Whether its step depends on which axes of a parameter index
+            stacked layers. `make_step` then checks those against the loss.
         transposable: Whether a stage that has `views` takes the same step for a matrix
             whichever side is its inputs, apart from a factor for its shape.
         n_in: How many streams of updates it takes from a `Chain`'s stack.
-        n_out: How many it puts back.
+        n_out: How many streams it puts back.
     """
 
     flattenable: ClassVar[bool] = False

@@ -81,9 +81,10 @@ class RadialBrake(AbstractWrapper[WrapperState]):
     Examples:
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.RadialBrake(eqopt.SGD(1.0))
-        >>> w = jnp.array([[4.0, 0.0]])
-        >>> print(opt.step(-w, w, opt.init(w))[0])
-        [[6. 0.]]
+        >>> w = jnp.array([[4.0, 0.0], [0.0, 4.0]])
+        >>> print(opt.step(-w, w, opt.init(w))[0].round(3))
+        [[6. 0.]
+         [0. 6.]]
     """
 
     outward: Fraction = 0.5

@@ -318,15 +318,17 @@ def check_optimizer(
     """Check that `opt` keeps eqopt's contract, and raise an `AssertionError` if not.
 
     1. `step` equals `update` then apply: bare, and under `jit`, `scan` and `vmap`.
-    2. Any pytree works, and a leaf whose gradient is `None` stays still.
+    2. Any pytree works, and a parameter whose gradient is `None` is not updated.
     3. float16, bfloat16, float64, complex, and float32 gradients for 16-bit weights.
     4. The state keeps its structure and dtypes, can be donated, and compiles once.
-    5. Zero, tiny and huge gradients leave all finite, and later steps still learn.
+    5. Zero, tiny and huge gradients leave weights and state finite, and later steps
+       still learn.
     6. Gradients with respect to hyperparameters are finite, also at a zero gradient,
-       and the learning rate's agrees with finite differences.
+       and the one for the learning rate agrees with finite differences.
     7. A saved and restored run continues bit for bit.
-    8. State has its weight's sharding. With one device, a sharded step is traced. With
-       several (on a CPU, set `jax_num_cpu_devices`), a sharded run equals a plain one.
+    8. The state is sharded like its parameter. With one device, a sharded step is
+       traced. With several (on a CPU, set `jax_num_cpu_devices`), a sharded run equals
+       a plain one.
     9. A wrong call fails at once, and names the leaf or the argument.
     10. Inside each wrapper, the loss is about the same data as the gradients.
     11. An edit to the weights between steps survives the next step.
@@ -343,7 +345,7 @@ def check_optimizer(
         points: The points to check.
 
     Returns:
-        The inputs that it refused, such as `"complex64"`.
+        The inputs that the optimizer refused, such as `"complex64"`.
 
     Examples:
         >>> import eqopt

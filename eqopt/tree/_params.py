@@ -47,8 +47,8 @@ def tree_map_params(
 ) -> PyTree:
     """Map `f` over the arrays of a state that are shaped like the parameters.
 
-    It sees through every wrapper and through Optax's transformations. Holes left by
-    masks stay as they are.
+    It sees through every wrapper and through Optax's transformations. Entries that a
+    mask has left as `None` are unchanged.
 
     Args:
         opt: The optimizer, or its `init` function.
@@ -61,7 +61,8 @@ def tree_map_params(
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Adam(0.1), {"a": jnp.ones(2)}
+        >>> opt = eqopt.Adam(0.1)
+        >>> w = {"a": jnp.ones(2)}
         >>> state = eqopt.tree.tree_map_params(
         ...     opt, lambda x, y: x + y, opt.init(w), {"a": 3.0}
         ... )

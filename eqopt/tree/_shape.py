@@ -15,7 +15,7 @@ def output_shape(opt: AbstractOptimizer[Any], params: PyTree) -> PyTree:
 
     Args:
         opt: An optimizer, or any stage of a `Chain`.
-        params: A model, whose arrays may be `jax.ShapeDtypeStruct`s; a tuple of them
+        params: A model, whose arrays may be `jax.ShapeDtypeStruct`s; a tuple of models
             for a stage that takes several streams.
 
     Examples:
