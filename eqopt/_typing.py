@@ -61,7 +61,11 @@ def _name_the_argument(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         parameter = signature.parameters[name]
         hint, is_one = parameter.annotation, parameter.kind not in _VARIADIC
-        if is_one and not is_bearable(value, hint, conf=CONF):
+        if (
+            is_one
+            and hint is not parameter.empty
+            and not is_bearable(value, hint, conf=CONF)
+        ):
             wanted = re.sub(r"\b[\w.]+\.|<class '|'>", "", str(hint))
             raise TypeCheckError(
                 f"{fn.__qualname__}: parameter '{name}' must be "

@@ -104,6 +104,13 @@ class Context(_Surroundings):
     @property
     def ages(self) -> PyTree:
         """`t` for each leaf, as `Leaf.t` is. A wrapper must set `reads_age`."""
+        if not self._stage.reads_age and len(leaves(self._grads)) < len(
+            leaves(self._params)
+        ):
+            raise TypeError(
+                f"{type(self._stage).__name__} reads `ages`, and a gradient is None. "
+                "Set `reads_age = True` on the class, so that such steps are counted."
+            )
 
         def t(path: KeyPath, weight: Array) -> Array:
             return placed_leading(scalar(age(self._state, path), weight) + 1, weight)

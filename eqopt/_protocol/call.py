@@ -104,10 +104,9 @@ class Call:
         # Optax state cannot, so it is marked, and refuses such a weight later.
         unseen = set() if self.has_params else unseen_leaves(state, params)
         missing = (leaves(params).keys() - leaves(grads).keys()) | unseen
-        missed = missed_after(state, params, missing, "flush" not in self.extra)
-        state = marked(state, {})
-        frozen = self._frozen(state, params)
-        state = frozen.before_step(frozen.with_room(state, missing))
+        frozen, is_step = self._frozen(state, params), "flush" not in self.extra
+        missed = missed_after(state, params, missing, frozen.picks, is_step)
+        state = frozen.before_step(frozen.with_room(marked(state, {}), missing))
 
         # Add what any stage may need to know of the whole recipe.
         opt = self.outermost

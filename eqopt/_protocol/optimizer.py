@@ -26,6 +26,7 @@ from .descent import check_descent, descending
 from .gradients import aligned, check_results, conjugated, integer_zeros
 from .inference import check_recipe
 from .keys import independent_keys
+from .missed import with_frozen
 from .order import check_order, nest_of
 from .starts import Frozen
 from .streams import MultiStream, weights_after
@@ -189,7 +190,9 @@ def with_room(
     `missing` are the leaves whose gradient will be `None`. See `starts.py`.
     """
     top = Child(optimizer, state, trainable(params))
-    return Frozen(top, _whole(optimizer, params)).with_room(state, missing)
+    frozen = Frozen(top, _whole(optimizer, params))
+    state = frozen.with_room(state, missing)
+    return with_frozen(state, top.params, frozen.picks)
 
 
 def _as_arrays(extra: dict[str, Any]) -> dict[str, Any]:

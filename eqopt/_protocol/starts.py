@@ -148,7 +148,8 @@ class Frozen:
 
     def __init__(self, top: Child, model: PyTree):
         visits = walk(top, model)
-        frozen = _frozen_parts(visits)
+        self.picks: Picks = _frozen_parts(visits)
+        frozen = self.picks
         flat = {
             id(node): child.params
             for visit in visits

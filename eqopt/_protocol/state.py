@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from typing import (
     TYPE_CHECKING,
@@ -117,6 +118,16 @@ def state_of(optimizer: str, group: str | None = None) -> Any:
 class AbstractState(eqx.Module):
     """The base of eqopt's states."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        bases = (x for x in cls.__mro__[1:] if x.__module__ == __name__)
+        taken = {name for base in bases for name in inspect.get_annotations(base)}
+        for name in sorted(taken & inspect.get_annotations(cls).keys()):
+            raise TypeError(
+                f"{cls.__name__} has a field `{name}`, which its base already has and "
+                "eqopt fills in. Give the field another name."
+            )
+
 
 class AbstractEncoded(eqx.Module):
     """An array in a state that says how it is encoded, so any `scales` are right."""
@@ -172,7 +183,7 @@ class AbstractCountedState(AbstractState):
 
     A rule's state subclasses this with one field for each thing that it remembers.
     The rule sees one leaf's values in those fields, and the user sees trees shaped
-    like the model, so annotate them as `PyTree`. The library fills in the two below.
+    like the model, so annotate them as `PyTree`. The library fills in the fields below.
 
     Attributes:
         count: How often the stage has run, which is what its schedules read.

@@ -8,7 +8,7 @@ from typing import Any
 from .._numerics.trees import path_names
 from .._optax.twins import COUNTS, MOMENTUM, TWINS
 from .._precision.codec import is_quantized
-from .._protocol.missed import missed_in
+from .._protocol.missed import frozen_in, missed_in
 from .._protocol.slots import Slot, slots, states_in
 from .._protocol.state import AbstractCountedState, AbstractState, start_of
 from .._typing import KeyPath, OptState
@@ -42,6 +42,11 @@ class Memory:
             return ("AdamState", "RAdamState")
         is_ours = isinstance(self.node, AbstractState)
         return () if is_ours else TWINS.get(type(self.node).__name__, ())
+
+    def frozen(self, leaf: LeafName) -> Any:
+        """The layers or rows of `leaf` that an Optax state has been marked to lack."""
+        picks = {path_names(path): x for path, x in frozen_in(self.node).items()}
+        return picks.get(leaf, False)
 
     def start(self, leaf: LeafName) -> Any:
         """The count at which `leaf` joined."""

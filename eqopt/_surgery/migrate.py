@@ -171,6 +171,8 @@ def _starts(
             age = count
         else:
             age = np.asarray(old.count.value) - np.asarray(old.start(leaf))
+        age = np.where(old is not None and old.frozen(leaf), 0, age)
+        age = np.where(new.frozen(leaf), count, age)
         # `like` has entries for what the new optimizer freezes in part.
         key, room = ".".join(leaf), new.start(leaf)
         if np.any(age != count) or eqx.is_array(room):

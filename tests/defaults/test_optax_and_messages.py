@@ -75,3 +75,28 @@ def test_a_model_is_no_learning_rate():
             eqopt.Adam(model, 1e-3)
     w = jnp.zeros(())
     assert run(eqopt.SGD(LearntRate(f32([1, 2]))), w, [w + 1] * 2)[0] == -3
+
+
+def test_layers_that_were_frozen_do_not_start_late_in_optax():
+    def frozen(n):
+        return eqopt.Freeze(optax.adam(0.1), eqopt.select.path("w")[:n])
+
+    w = {"w": jnp.ones((3, 2))}
+    w, state = eqopt.run(lambda w: w["w"].sum(), w, frozen(2), steps=300)[:2]
+    grads = {"w": jnp.ones((3, 2))}
+    run(frozen(2), w, [grads], eqopt.migrate(state, frozen(2).init(w)))
+    for opt in frozen(1), eqopt.from_optax(optax.adam(0.1)):
+        with pytest.raises(ValueError, match="one bias correction"):
+            opt.step(grads, w, state)
+        with pytest.raises(ValueError, match="one bias correction"):
+            eqopt.migrate(state, opt.init(w))
+    adam = eqopt.Adam(0.1)
+    new, _ = run(adam, w, [grads] * 20, eqopt.migrate(state, adam.init(w)))
+    assert_close(w["w"] - new["w"], jnp.full((3, 2), 2.0), 1e-3)
+
+
+def test_a_state_names_the_field_that_is_taken():
+    with pytest.raises(TypeError, match="field `start`"):
+
+        class State(eqopt.AbstractCountedState):
+            start: jax.Array

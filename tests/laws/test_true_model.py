@@ -86,7 +86,7 @@ def test_an_ascent_is_not_averaged_in(average):
 def test_a_projection_comes_last():
     positive = eqopt.Project(optax.projections.projection_non_negative)
     for stages in (positive, SGD(1.0)), (Chain(SGD(1.0), positive), eqopt.Scale(2.0)):
-        with pytest.raises(ValueError, match="Project .*must come last"):
+        with pytest.raises(ValueError, match="Put Project last"):
             Chain(*stages)
     small = eqopt.Masked(eqopt.Project(lambda w: jnp.minimum(w, 0.5)), True)
     opt = Chain(SGD(1.0), positive, small)
