@@ -70,8 +70,6 @@ nav:
       - masks.md
       - schedules.md
       - utilities.md
-      - averaging.md
-      - compat.md
       - benchmarks.md
       - race.md
   - API:
