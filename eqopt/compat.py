@@ -139,7 +139,7 @@ def _truths(mask: Mask) -> Mask:
 def masked(
     inner: OptimizerLike, mask: Mask, *, mask_compatible_extra_args: bool = False
 ) -> optax.GradientTransformationExtraArgs:
-    """`eqopt.Masked`: run `inner` on the chosen leaves, and pass the others on.
+    """`eqopt.Masked`: run `inner` on some parameters, and pass other gradients on.
 
     Args:
         inner: An Optax transformation or an optimizer.
@@ -168,7 +168,7 @@ def masked(
 
 @checked
 def flatten(inner: OptimizerLike) -> optax.GradientTransformationExtraArgs:
-    """`eqopt.Flatten`: run `inner` on all leaves joined into one vector."""
+    """`eqopt.Flatten`: run `inner` on all parameters concatenated into one vector."""
     return _transformation(Flatten(inner))
 
 
@@ -176,7 +176,7 @@ def flatten(inner: OptimizerLike) -> optax.GradientTransformationExtraArgs:
 def apply_if_finite(
     inner: OptimizerLike, max_consecutive_errors: ArrayLike
 ) -> optax.GradientTransformationExtraArgs:
-    """`eqopt.ApplyIfFinite`: skip gradients with inf or NaN, up to so many in a row."""
+    """`eqopt.ApplyIfFinite`: skip gradients with inf or NaN, up to a limit in a row."""
     limit = int(min(cast(Any, max_consecutive_errors), jnp.iinfo(jnp.int32).max))
     opt = _finite.ApplyIfFinite(cast(Any, inner), limit)
     return _transformation(opt, _finite.ApplyIfFiniteState, ApplyIfFiniteState)
@@ -242,15 +242,16 @@ class MultiSteps(_OptaxMultiSteps):
     """`eqopt.MultiSteps`: accumulate gradients, and run `opt` once on every `k`.
 
     It has Optax's `has_updated`, `gradient_transformation` and `inner_opt`. Optax's
-    state has no room for the window's loss, so `value` is the last call's. Nor has it
-    for the extra argument `weight`, which is refused.
+    state has no field for the accumulated loss, so `value` is that of the last call.
+    For the same reason, the extra argument `weight` raises an error.
 
     Args:
         opt: An Optax transformation or an optimizer.
-        every_k_schedule: `k`, or a function from the number of windows so far to `k`.
+        every_k_schedule: The number `k` of gradients to accumulate, or a function from
+            the number of completed accumulations to `k`.
         use_grad_mean: Whether `opt` gets the mean of the gradients, or their sum.
         should_skip_update_fn: A `ShouldSkipUpdateFunction`.
-        accumulator_dtype: What real gradients are kept in between calls.
+        accumulator_dtype: The dtype in which real gradients are accumulated.
     """
 
     @checked
@@ -290,7 +291,7 @@ class MultiSteps(_OptaxMultiSteps):
         params: PyTree = None,
         **extra_args: Any,
     ) -> tuple[PyTree, optax.MultiStepsState]:
-        """The updates, which are zero until a window ends, and the next state."""
+        """Return the updates, which are zero but on every `k`th call, and the state."""
         if extra_args.get("weight") is not None and not extra_args.get("flush"):
             raise ValueError(
                 "`compat.MultiSteps` cannot take `weight`: Optax's state has no room "

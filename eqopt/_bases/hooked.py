@@ -61,7 +61,7 @@ class AbstractHooked(AbstractOptimizer[State]):
             cast(Any, cls).mask = mask_field(default)
 
     def metrics(self, state: State) -> Mapping[str, ArrayLike]:
-        """This stage's values for `eqopt.metrics`, which adds the rate and count."""
+        """This stage's values for `eqopt.metrics`, beside the rate and step count."""
         return {}
 
     def remark(self, weights: Params) -> str | None:

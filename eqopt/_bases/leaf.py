@@ -36,20 +36,22 @@ _BY_LEAF = Role.LIKE_WEIGHTS, Role.COPY, Role.SUMMARY
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """What a rule may know about the leaf that it is working on.
+    """Information about the parameter (leaf) that a rule is working on.
 
     A rule that is not `flattenable` gets each layer of a stack as a leaf of its own.
 
     Attributes:
-        t: The number of this step, from 1, as a float. Use it to correct bias: it
+        t: The number of this step, from 1, as a float. Use it for bias correction: it
             counts only the steps that this leaf has taken. If some rows were frozen or
             reset, it is an array that broadcasts against the leaf.
         index: The leaf's position in the tree.
-        weight_decay: This leaf's decay after the mask, or `None` if it has none.
-        layout: How it is read as matrices; `None` if it is empty or its view is `None`.
-        masks: The names of those of the rule's mask fields that pick it.
-        rate_factor: What `Multiply` puts on the rate afterwards, or `None`. Only a rule
-            whose step is not in proportion to its rate needs it.
+        weight_decay: This parameter's weight decay after the mask, or `None` if it has
+            none.
+        layout: How the parameter is read as matrices; `None` if it is empty or its view
+            is `None`.
+        masks: The names of the rule's mask fields that select this parameter.
+        rate_factor: The factor by which `Multiply` scales the learning rate afterwards,
+            or `None`. Only a rule whose step is not in proportion to its rate needs it.
     """
 
     t: Float[Array, "..."]
@@ -120,7 +122,8 @@ class AbstractByLeaf(AbstractHooked[Counted]):
 
     Attributes:
         bounds_gradients: By default gradients are clamped to about 1e18 in float32, so
-            that their squares are finite. Set it to `False` if the rule takes none.
+            that their squares are finite. Set it to `False` if the rule squares no
+            gradient.
     """
 
     reads_gradients: ClassVar[bool] = True

@@ -84,7 +84,7 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
 
     @abc.abstractmethod
     def init_leaf(self, param: Inexact[Array, "..."]) -> Counted:
-        """The state of one leaf. A 16-bit weight arrives as float32."""
+        """Return one parameter's initial state. A 16-bit weight arrives as float32."""
 
     def adapt_state(self, state: Counted, layout: Layout | None) -> Counted:
         """Change what `init_leaf` gave, if it depends on the leaf's layout."""
@@ -94,7 +94,7 @@ class AbstractLeafwise(AbstractByLeaf[Counted]):
     def direction(
         self, grad: Inexact[Array, "..."], state: Counted, leaf: Leaf
     ) -> tuple[Inexact[Array, "..."] | Step, Counted]:
-        """One leaf's direction, which points uphill as `grad` does, and its next state.
+        """Return one parameter's direction, uphill like `grad`, and its new state.
 
         Schedules among the fields of `self` have been replaced by their values.
         """
@@ -173,16 +173,17 @@ class AbstractLeafTransform(AbstractLeafwise[Counted]):
 
 
 class AbstractRule(AbstractLeafwise[Counted]):
-    r"""The base of an optimizer that states its rule for one leaf.
+    r"""The base of an optimizer whose rule is written for one parameter.
 
     The rule gives a direction $u$, and the library takes the step
     $w \leftarrow w - \eta (u + \lambda w)$. It also handles trees, missing gradients,
     dtypes, schedules and sharding.
 
     Attributes:
-        learning_rate: $\eta$.
-        weight_decay: $\lambda$, if the class has this field.
-        mask: Likewise, the leaves that decay, or `None` for all.
+        learning_rate: The learning rate $\eta$.
+        weight_decay: The weight decay $\lambda$, if the class has this field.
+        mask: The parameters that get weight decay, or `None` for all, if the class has
+            this field.
         flattenable: Set it to `True` if the rule is elementwise, to allow `Flatten`.
 
     Examples:

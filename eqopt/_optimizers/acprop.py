@@ -36,19 +36,19 @@ class ACProp(AbstractRule[ACPropState]):
     $$v \leftarrow \beta_2 v + (1 - \beta_2) |g - m|^2 + \epsilon_\text{root}, \qquad
     m \leftarrow \beta_1 m + (1 - \beta_1) g$$
 
-    At the first step there are none, and the root is taken to be 1.
+    At the first step there are no earlier gradients, and the root is taken to be 1.
 
     From Zhuang et al., *Momentum Centering and Asynchronous Update for Adaptive
     Gradient Methods*, arXiv 2110.05454.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the average squared deviation.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

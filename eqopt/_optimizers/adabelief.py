@@ -64,13 +64,13 @@ class AdaBelief(AbstractAdaBelief, AbstractRule[AdaBeliefState]):
     Observed Gradients*, arXiv 2010.07468.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the average squared deviation.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        weight_decay_mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        weight_decay_mask: The parameters that get weight decay; by default all.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
@@ -99,9 +99,9 @@ class ScaleByBelief(AbstractAdaBelief, AbstractLeafTransform[AdaBeliefState]):
     r"""The direction of `AdaBelief`, as a stage of a `Chain`.
 
     Args:
-        b1: $\beta_1$, the decay of the average gradient.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the average squared deviation.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         eps_root: $\epsilon_\text{root}$, added to $v$ at each step.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 

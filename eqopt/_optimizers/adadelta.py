@@ -59,12 +59,12 @@ class Adadelta(AbstractAdadelta, AbstractRule[AdadeltaState]):
     From Zeiler, *ADADELTA: An Adaptive Learning Rate Method*, arXiv 1212.5701.
 
     Args:
-        learning_rate: The paper's is 1. With `None`, as in Optax, the result is $u$
-            itself, for a `ScaleByLearningRate` to follow.
+        learning_rate: The learning rate, which is 1 in the paper. With `None`, as in
+            Optax, the result is $u$ itself, for a `ScaleByLearningRate` to follow.
         rho: $\rho$, the decay of both averages.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         weight_decay: An L2 penalty: $\lambda w$ is added to $g$ first.
-        weight_decay_mask: The leaves that decay; by default all.
+        weight_decay_mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -103,7 +103,7 @@ class ScaleByAdadelta(AbstractAdadelta, AbstractLeafTransform[AdadeltaState]):
 
     Args:
         rho: $\rho$, the decay of both averages.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
 
     Examples:
         >>> import eqopt

@@ -36,7 +36,7 @@ from ._formulas import as_step, rsqrt
 class AdafactorState(AbstractCountedState):
     """The average squared gradient: `v_row` and `v_col` if factored, otherwise `v`.
 
-    `ema` is the momentum. What a leaf does not need is `None`.
+    `ema` is the momentum. Fields that a parameter does not need are `None`.
     """
 
     v_row: Summary
@@ -115,20 +115,21 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
     Cost*, arXiv 1804.04235.
 
     Args:
-        learning_rate: `None` is 1.
-        min_dim_size_to_factor: A leaf is factored over its two longest axes if both
-            are at least this long. Other leaves keep a full second moment.
-        decay_rate: $d$. The larger it is, the sooner the averages become long.
+        learning_rate: The learning rate, a number or a schedule. `None` means 1.
+        min_dim_size_to_factor: A parameter is factored over its two longest axes if
+            both are at least this long. Other parameters keep a full second moment.
+        decay_rate: The exponent $d$. The larger it is, the sooner the decay $\beta$ of
+            the second moment approaches 1.
         decay_offset: Subtracted from $t$, to restart the decay when fine-tuning.
         multiply_by_parameter_scale: Scale $u$ by the weight's root mean square, or at
-            least 0.001, so that the rate is relative.
+            least 0.001, so that the learning rate is relative to the weight's size.
         clipping_threshold: The largest root mean square of $u$.
         momentum: The decay of an average of the steps.
         weight_decay_rate: The fraction of the weight removed at each step. The
             learning rate does not multiply it.
         eps: $\epsilon$, added to each square.
-        factored: If false, every leaf keeps a full second moment.
-        weight_decay_mask: The leaves that decay; by default all.
+        factored: If false, every parameter keeps a full second moment.
+        weight_decay_mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -184,10 +185,12 @@ class ScaleByFactoredRms(AbstractFactored, AbstractLeafTransform[AdafactorState]
     """The direction of `Adafactor` before its clipping, as a stage of a `Chain`.
 
     Args:
-        factored: If false, every leaf keeps a full second moment.
-        decay_rate: $d$. The larger it is, the sooner the averages become long.
+        factored: If false, every parameter keeps a full second moment.
+        decay_rate: The exponent $d$. The larger it is, the sooner the decay $\beta$ of
+            the second moment approaches 1.
         step_offset: Subtracted from the step, to restart the decay.
-        min_dim_size_to_factor: The least length of both axes of a factored leaf.
+        min_dim_size_to_factor: A parameter is factored only if two of its axes are at
+            least this long.
         epsilon: Added to each square.
         decay_rate_fn: The decay of the averages, from `step - step_offset`, which
             starts at 0, and `decay_rate`.

@@ -52,11 +52,11 @@ class Adagrad(AbstractAdagrad, AbstractRule[AdagradState]):
     Optimization*, 2011.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         initial_accumulator_value: Where the sum of squares starts.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -78,7 +78,7 @@ class ScaleByRss(AbstractAdagrad, AbstractLeafTransform[AdagradState]):
 
     Args:
         initial_accumulator_value: Where the sum of squares starts.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
 
     Examples:
         >>> import eqopt

@@ -38,7 +38,7 @@ def _angle(y: Array, x: Array) -> Array:
 class AdamAtan2(AbstractRule[AdamAtan2State]):
     r"""`Adam` with no $\epsilon$, so that the scale of the gradients does not matter.
 
-    With Adam's debiased averages $\hat m$ and $\hat v$:
+    With Adam's bias-corrected moments $\hat m$ and $\hat v$:
 
     $$u = a \operatorname{atan2}(\hat m, b \sqrt{\hat v})$$
 
@@ -49,13 +49,13 @@ class AdamAtan2(AbstractRule[AdamAtan2State]):
     arXiv 2407.05872.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
         a: The factor on the step.
         b: The factor on the root mean square.
-        mask: The leaves that decay; by default all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -37,20 +37,20 @@ class AdamMini(AbstractRule[AdamMiniState]):
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) \, \text{mean}_\text{in}(g^2)$$
 
-    Vectors, and leaves whose view is `None`, keep a full $v$. This is the part of
+    Vectors, and parameters whose view is `None`, keep a full $v$. This is the part of
     *Adam-mini: Use Fewer Learning Rates To Gain More*, arXiv 2406.16793, that needs no
     knowledge of the model: the paper also pools queries and keys by head. The authors'
     code also pools a norm's $v$, and decays no norm or bias. For the latter, pass
     `mask=select.matrices`.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

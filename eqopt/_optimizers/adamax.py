@@ -59,12 +59,12 @@ class Adamax(AbstractAdamax, AbstractRule[AdamaxState]):
     From Kingma and Ba, *Adam: A Method for Stochastic Optimization*, arXiv 1412.6980.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the maximum.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -86,12 +86,12 @@ class AdamaxW(AbstractAdamax, AbstractRule[AdamaxState]):
     r"""`Adamax` with decoupled weight decay: $w \leftarrow w - \eta (u + \lambda w)$.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the maximum.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -112,9 +112,9 @@ class ScaleByAdamax(AbstractAdamax, AbstractLeafTransform[AdamaxState]):
     r"""The direction of `Adamax`, as a stage of a `Chain`.
 
     Args:
-        b1: $\beta_1$, the decay of the average gradient.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the maximum.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
 
     Examples:
         >>> import eqopt

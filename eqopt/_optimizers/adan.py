@@ -71,14 +71,14 @@ class Adan(AbstractAdan, AbstractRule[AdanState]):
     Deep Models*, arXiv 2208.06677.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the average change.
         b3: $\beta_3$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -101,11 +101,11 @@ class ScaleByAdan(AbstractAdan, AbstractLeafTransform[AdanState]):
     r"""The direction of `Adan`, as a stage of a `Chain`.
 
     Args:
-        b1: $\beta_1$, the decay of the average gradient.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the average change.
         b3: $\beta_3$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
 
     Examples:
         >>> import eqopt

@@ -32,7 +32,7 @@ class AdEMAMixState(AbstractCountedState):
 class AdEMAMix(AbstractRule[AdEMAMixState]):
     r"""`Adam` with a second, much slower average of the gradient.
 
-    With Adam's debiased averages $\hat m$ and $\hat v$:
+    With Adam's bias-corrected moments $\hat m$ and $\hat v$:
 
     $$s \leftarrow \beta_3 s + (1 - \beta_3) g, \qquad
     u = \frac{\hat m + \alpha s}{\sqrt{\hat v + \epsilon_\text{root}} + \epsilon}$$
@@ -41,15 +41,15 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
     arXiv 2409.03137.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         b1: $\beta_1$, the decay of the fast average.
-        b2: $\beta_2$, the decay of the average square.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
         b3: $\beta_3$, the decay of the slow average.
         alpha: $\alpha$, the slow average's weight.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
         warmup_steps: Over this many steps $\alpha$ rises linearly from 0, and the
             half-life of $s$ from that of `b1` to that of `b3`.
 

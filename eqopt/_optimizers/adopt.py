@@ -48,15 +48,16 @@ class ADOPT(AbstractRule[ADOPTState]):
     the Optimal Rate*, arXiv 2411.02853.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         b1: $\beta_1$, the decay of the average normalised gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, the least divisor.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: The lower bound $\epsilon$ on the denominator.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
         use_clipping: Whether to clip the normalised gradient.
-        clip_value_fn: The clip's limit, from the number of steps taken before.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        clip_value_fn: A function from the number of earlier steps to the clipping
+            limit.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

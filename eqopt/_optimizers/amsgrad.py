@@ -60,7 +60,7 @@ class AbstractAMSGrad(AbstractLeafwise[AMSGradState]):
 class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
     r"""`Adam` whose divisor never falls.
 
-    With Adam's debiased averages $\hat m$ and $\hat v$:
+    With Adam's bias-corrected moments $\hat m$ and $\hat v$:
 
     $$\bar v \leftarrow \max(\bar v, \hat v), \qquad
     u = \frac{\hat m}{\sqrt{\bar v + \epsilon_\text{root}} + \epsilon}$$
@@ -68,15 +68,15 @@ class AMSGrad(AbstractAMSGrad, AbstractRule[AMSGradState]):
     From Reddi et al., *On the Convergence of Adam and Beyond*, arXiv 1904.09237.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        bias_correction_mu: Whether to debias the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        bias_correction_mu: Whether to apply bias correction to the average gradient.
         bias_correction_nu: Whether to debias the average square.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -101,11 +101,11 @@ class ScaleByAmsgrad(AbstractAMSGrad, AbstractLeafTransform[AMSGradState]):
     r"""The direction of `AMSGrad`, as a stage of a `Chain`.
 
     Args:
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        bias_correction_mu: Whether to debias the average gradient.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        bias_correction_mu: Whether to apply bias correction to the average gradient.
         bias_correction_nu: Whether to debias the average square.
 
     Examples:

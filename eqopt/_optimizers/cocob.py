@@ -30,7 +30,7 @@ class COCOBState(AbstractCountedState):
 
 
 class COCOB(AbstractRule[COCOBState]):
-    r"""Bet a fraction of each weight's winnings on its gradient, with no rate to tune.
+    r"""Bet a fraction of each weight's winnings on its gradient, with no learning rate.
 
     With $c = \eta (g + \lambda w)$, and $L$ starting at `eps`:
 
@@ -44,10 +44,10 @@ class COCOB(AbstractRule[COCOBState]):
 
     Args:
         learning_rate: $\eta$, a factor on the gradient. Leave it at 1.
-        alpha: $\alpha$. The larger it is, the smaller the first bets.
-        eps: Where $L$ starts.
+        alpha: The larger this $\alpha$ is, the smaller the first steps are.
+        eps: The initial value of $L$.
         weight_decay: $\lambda$, an L2 penalty.
-        mask: The leaves that decay; by default all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

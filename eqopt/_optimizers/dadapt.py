@@ -35,7 +35,7 @@ class DAdaptAdamWState(AbstractCountedState):
 
 
 class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
-    r"""AdamW that learns its rate from a bound $d$ on the distance to the solution.
+    r"""AdamW that sets its learning rate from a bound $d$ on the distance to go.
 
     With $\gamma = d \eta \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$, $b = \sqrt{\beta_2}$,
     and Adam's averages $m$ of $\gamma g$ and $v$ of $|g|^2$:
@@ -54,12 +54,13 @@ class DAdaptAdamW(AbstractDistanceAdam[DAdaptAdamWState]):
     arXiv 2301.07733.
 
     Args:
-        learning_rate: $\eta$, a factor on the learnt rate.
+        learning_rate: $\eta$, a factor on the estimated learning rate.
         betas: $\beta_1$ and $\beta_2$, the decays of Adam's averages.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        estim_lr0: The first $d$, which must be too small.
-        weight_decay: $\lambda$, which the learnt rate multiplies.
-        weight_decay_mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        estim_lr0: The initial $d$, which must be an underestimate.
+        weight_decay: Decoupled weight decay $\lambda$, which is multiplied by the
+            estimated learning rate.
+        weight_decay_mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -121,17 +121,18 @@ class DoG(AbstractTreeRule[DoGState]):
     From Ivgi et al., *DoG is SGD's Best Friend*, arXiv 2302.12022.
 
     Args:
-        learning_rate: A factor on the step.
+        learning_rate: A factor on the estimated learning rate.
         init_step: `("distance", r)` starts from that $r$, and `("heuristic", c)` from
             $c (1 + \|w_0\|)$. `("learning_rate", c)` uses $u = c g$ until the weights
             have moved.
-        eps: $\epsilon$.
+        eps: A small $\epsilon$ that prevents division by zero.
         weight_decay: An L2 penalty, which is added to the gradient as in Optax.
-        mask: The leaves that decay; by default, all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.DoG(init_step=("distance", 0.5)), jnp.array(4.0)
+        >>> opt = eqopt.DoG(init_step=("distance", 0.5))
+        >>> w = jnp.array(4.0)
         >>> print(opt.step(w, w, opt.init(w))[0])
         3.5
     """
@@ -205,15 +206,16 @@ class DoWG(AbstractTreeRule[DoWGState]):
     From Khaled et al., *DoWG Unleashed*, arXiv 2305.16284.
 
     Args:
-        learning_rate: A factor on the step.
-        init_estim_sq_dist: The first $r^2$; by default, `eps`.
-        eps: $\epsilon$.
+        learning_rate: A factor on the estimated learning rate.
+        init_estim_sq_dist: The initial squared distance $r^2$; by default, `eps`.
+        eps: A small $\epsilon$ that prevents division by zero.
         weight_decay: An L2 penalty, which is added to the gradient as in Optax.
-        mask: The leaves that decay; by default, all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.DoWG(init_estim_sq_dist=0.25, eps=0.0), jnp.array(4.0)
+        >>> opt = eqopt.DoWG(init_estim_sq_dist=0.25, eps=0.0)
+        >>> w = jnp.array(4.0)
         >>> print(opt.step(w, w, opt.init(w))[0])
         3.5
     """

@@ -8,7 +8,7 @@ from ..extend import AbstractRule, CountState, Leaf, Mask, NonNegative, mask_fie
 
 
 class Fromage(AbstractRule[CountState]):
-    r"""Change each leaf by a fixed fraction of its norm.
+    r"""Change each parameter by a fixed fraction of its norm.
 
     $$w \leftarrow \frac{1}{\sqrt{1 + \eta^2}}
     \left(w - \eta \frac{\|w\|}{\|g\|} g\right)$$
@@ -19,10 +19,10 @@ class Fromage(AbstractRule[CountState]):
     stability of learning*, arXiv 2002.03432.
 
     Args:
-        learning_rate: $\eta$, the fraction.
-        min_norm: The least that a norm is taken to be.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        learning_rate: The fraction $\eta$ of its norm by which a parameter changes.
+        min_norm: The lower bound on both norms.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

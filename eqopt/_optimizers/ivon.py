@@ -56,13 +56,15 @@ class IVON(AbstractTreeRule[IVONState]):
     From Shen et al., arXiv 2402.17641.
 
     Args:
-        learning_rate: $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         ess: $N$, the effective sample size, which is about the number of examples.
-        hess_init: $h_0$, where $h$ starts.
+        hess_init: The initial value $h_0$ of the Hessian estimate $h$.
         b1: $\beta_1$, the decay of $m$.
-        b2: $\beta_2$. The curvature is learnt over about $1 / (1 - \beta_2)$ steps.
-        weight_decay: $\lambda$. The prior of every weight has the precision $N\lambda$.
-        seed: A key or a seed. A `key` given to `init` takes its place.
+        b2: The decay rate $\beta_2$ of $h$. The curvature is learnt over about
+            $1 / (1 - \beta_2)$ steps.
+        weight_decay: The weight decay $\lambda$. The prior of every weight has the
+            precision $N\lambda$.
+        seed: A PRNG key or an integer seed. A `key` passed to `init` overrides it.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -25,7 +25,7 @@ class LAMBState(AbstractCountedState):
 
 
 class LAMB(AbstractRule[LAMBState]):
-    r"""`AdamW` with each leaf's step scaled to the norm of its weight.
+    r"""`AdamW` with each parameter's step scaled to that parameter's norm.
 
     With Adam's direction $a$:
 
@@ -37,13 +37,13 @@ class LAMB(AbstractRule[LAMBState]):
     minutes*, arXiv 1904.00962.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        weight_decay: $\lambda$, which is scaled with the direction.
-        mask: The leaves that decay; by default all.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        weight_decay: The weight decay $\lambda$, which is scaled with the direction.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -27,7 +27,7 @@ class LARSState(AbstractCountedState):
 
 
 class LARS(AbstractRule[LARSState]):
-    r"""Momentum SGD with each leaf's gradient scaled to the norm of its weight.
+    r"""Momentum SGD with each parameter's gradient scaled to that parameter's norm.
 
     With $d = g + \lambda w$ and the `trust_coefficient` $c$:
 
@@ -39,20 +39,25 @@ class LARS(AbstractRule[LARSState]):
     From You et al., *Large Batch Training of Convolutional Networks*, arXiv 1708.03888.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         weight_decay: $\lambda$, an L2 penalty.
-        weight_decay_mask: The leaves that decay; by default all.
-        trust_coefficient: $c$, the size of a step over that of the weight, at a rate of
-            1.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        trust_ratio_mask: The leaves that are scaled; by default all.
-        momentum: $\mu$.
+        weight_decay_mask: The parameters that get weight decay; by default all.
+        trust_coefficient: The ratio $c$ of a step's norm to the parameter's norm, at a
+            learning rate of 1.
+        eps: A small $\epsilon$ that prevents division by zero.
+        trust_ratio_mask: The parameters whose gradient is scaled; by default all.
+        momentum: The momentum $\mu$.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
 
     Examples:
         >>> import eqopt
         >>> matrices = eqopt.select.matrices
-        >>> opt = eqopt.LARS(1.0, 1e-4, matrices, trust_ratio_mask=matrices)
+        >>> opt = eqopt.LARS(
+        ...     learning_rate=1.0,
+        ...     weight_decay=1e-4,
+        ...     weight_decay_mask=matrices,
+        ...     trust_ratio_mask=matrices,
+        ... )
     """
 
     learning_rate: NonNegative

@@ -48,20 +48,22 @@ class Lion(AbstractLion, AbstractRule[LionState]):
     $$u = \operatorname{sign}(\beta_1 m + (1 - \beta_1) g), \qquad
     m \leftarrow \beta_2 m + (1 - \beta_2) g$$
 
-    It wants a rate 3 to 10 times smaller than AdamW's, and a decay that much larger.
+    Use a learning rate 3 to 10 times smaller than for AdamW, and a weight decay that
+    much larger.
 
     From Chen et al., *Symbolic Discovery of Optimization Algorithms*, arXiv 2302.06675.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         b1: $\beta_1$, the momentum's share in the blend whose sign is taken.
         b2: $\beta_2$, the decay of the momentum.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Lion(0.5), jnp.zeros(2)
+        >>> opt = eqopt.Lion(0.5)
+        >>> w = jnp.zeros(2)
         >>> print(opt.step(jnp.array([3.0, -4.0]), w, opt.init(w))[0])
         [-0.5  0.5]
     """

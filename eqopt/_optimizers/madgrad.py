@@ -45,17 +45,17 @@ class MADGRAD(AbstractRule[MADGRADState]):
     $$s \leftarrow s + \gamma d, \qquad v \leftarrow v + \gamma |d|^2, \qquad
     w \leftarrow \mu w + (1 - \mu) \left(w_0 - \frac{s}{\sqrt[3] v + \epsilon}\right)$$
 
-    An edit to the weights moves $w_0$ as far, and so is not undone.
+    An edit to the weights moves $w_0$ by the same amount, and so is not undone.
 
     From Defazio and Jelassi, *Adaptivity without Compromise: A Momentumized, Adaptive,
     Dual Averaged Gradient Method for Stochastic Optimization*, arXiv 2101.11075.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         momentum: $\mu$, the decay of an average of the weights.
         weight_decay: $\lambda$, an L2 penalty.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -34,21 +34,21 @@ class MARS(AbstractRule[MARSState]):
     $$c = g_t + \gamma \frac{\beta_1}{1 - \beta_1} (g_t - g_{t-1}), \qquad
     u = \operatorname{adam}\left(\frac{c}{\max(1, \|c\|)}\right), \qquad g_0 = 0$$
 
-    The norm is per leaf, so the steps depend on the scale of the loss. Vectors and
-    scalars take plain Adam's direction, with the same betas; the authors' code gives
-    them betas of their own, for which use a `Route`.
+    The norm is taken for each parameter, so the steps depend on the scale of the loss.
+    Vectors and scalars take plain Adam's direction, with the same betas; the authors'
+    code gives them betas of their own. To do the same, use a `Route`.
 
     This is the one-gradient variant from Yuan et al., *MARS: Unleashing the Power of
     Variance Reduction for Training Large Models*, arXiv 2411.10438.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
         gamma: $\gamma$, the strength of the correction.
-        mask: The leaves that decay; by default all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

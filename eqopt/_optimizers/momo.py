@@ -118,15 +118,16 @@ class Momo(_AbstractMomo[MomoState]):
     arXiv 2305.07583.
 
     Args:
-        learning_rate: $\eta$, a cap on the rate.
+        learning_rate: The largest learning rate, $\eta$.
         beta: The decay of the averages.
-        lower_bound: $f_*$.
-        weight_decay: It applies to every leaf.
+        lower_bound: A lower bound $f_*$ on the loss.
+        weight_decay: The weight decay, which applies to every parameter.
         adapt_lower_bound: Whether to estimate $f_*$, from `lower_bound` up.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Momo(), jnp.array(2.0)
+        >>> opt = eqopt.Momo()
+        >>> w = jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0])
         1.0
     """
@@ -167,17 +168,18 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
     {\langle m, m / D \rangle}\right) \frac{m}{D}$$
 
     Args:
-        learning_rate: $\eta$, the cap on the rate.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        learning_rate: The largest learning rate, $\eta$.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
         lower_bound: $f_*$, a lower bound on the loss.
-        weight_decay: The decay, as for `Momo`.
+        weight_decay: The weight decay, which applies to every parameter.
         adapt_lower_bound: Whether to estimate that bound as training goes.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.MomoAdam(10.0), jnp.array(2.0)
+        >>> opt = eqopt.MomoAdam(10.0)
+        >>> w = jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0].round(3))
         1.0
     """

@@ -21,12 +21,12 @@ class NoisySGD(AbstractTreeRule[AddNoiseState]):
     $$u = g + \mathcal N(0, \text{eta} / t^\gamma)$$
 
     Args:
-        learning_rate: The step size $\eta$.
-        eta: The first variance of the noise.
-        gamma: $\gamma$, how fast it falls.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        eta: The variance of the noise at the first step.
+        gamma: The exponent $\gamma$ of the variance's decay.
         key: A seed or a key, unless `init` is given one.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax, eqopt

@@ -28,7 +28,7 @@ from ._formulas import divide_by_root
 
 
 class NovoGradState(AbstractCountedState):
-    """The momentum, `mu`, and one average squared norm for each leaf, `nu`."""
+    """The momentum, `mu`, and one average squared norm per parameter, `nu`."""
 
     mu: PyTree
     nu: Summary
@@ -59,7 +59,7 @@ class AbstractNovoGrad(AbstractLeafwise[NovoGradState]):
 
 
 class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
-    r"""Momentum of gradients that are normalised leaf by leaf.
+    r"""Momentum of gradients that are normalised for each parameter separately.
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) \|g\|^2, \qquad
     u = m \leftarrow \beta_1 m
@@ -71,13 +71,13 @@ class NovoGrad(AbstractNovoGrad, AbstractRule[NovoGradState]):
     for Training of Deep Networks*, arXiv 1905.11286.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         b1: $\beta_1$, the momentum.
         b2: $\beta_2$, the decay of the average squared norm.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
         weight_decay: $\lambda$, on the weights that are added to the momentum.
-        mask: The leaves that decay; by default all.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -106,8 +106,8 @@ class ScaleByNovograd(AbstractNovoGrad, AbstractLeafTransform[NovoGradState]):
     Args:
         b1: $\beta_1$, the momentum.
         b2: $\beta_2$, the decay of the average squared norm.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
         weight_decay: $\lambda$, on the weights that are added to the momentum.
 
     Examples:

@@ -39,16 +39,16 @@ class OptimisticAdam(AbstractRule[OptimisticAdamState]):
     From Daskalakis et al., *Training GANs with Optimism*, arXiv 1711.00141.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         alpha: $\alpha$, the weight of the present direction.
         beta: $\beta$, the weight of its change since the last step.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

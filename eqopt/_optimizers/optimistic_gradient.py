@@ -58,11 +58,11 @@ class OptimisticGradientDescent(
     Methods for Saddle Point Problems: Proximal Point Approach*, arXiv 1901.08511.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         alpha: $\alpha$, the weight of the present direction.
         beta: $\beta$, the weight of its change since the last step.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

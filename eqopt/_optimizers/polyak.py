@@ -23,26 +23,29 @@ from ._formulas import NEGLIGIBLE
 
 
 class PolyakSGD(AbstractTreeRule[CountState]):
-    r"""Gradient descent whose rate comes from the loss, the extra argument `value`.
+    r"""Gradient descent with the Polyak step size, which is computed from the loss.
+
+    It needs the loss $f$ as the extra argument `value`, which `make_step` passes.
 
     $$\eta = s \min\left(\frac{f - f_\min}{\|s g\|^2 + \epsilon}, \eta_\max\right)$$
 
     From Loizou et al., *Stochastic Polyak Step-size for SGD*, arXiv 2002.10542.
 
     Args:
-        max_learning_rate: $\eta_\max$.
-        scaling: $s$. As in Optax it is inside the norm too, so until the cap is met a
-            smaller one gives a longer step.
+        max_learning_rate: The largest learning rate, $\eta_\max$.
+        scaling: The factor $s$. As in Optax it is inside the norm too, so below
+            `max_learning_rate` a smaller factor gives a longer step.
         f_min: A lower bound on the loss.
-        eps: $\epsilon$.
-        variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"`,
-            which is Optax's default, it gives one uphill.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        variant: With `"sps+"`, a loss below `f_min` gives no step. With `"sps"`, which
+            is Optax's default, such a loss gives a step uphill.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.PolyakSGD(), jnp.array(2.0)
+        >>> opt = eqopt.PolyakSGD()
+        >>> w = jnp.array(2.0)
         >>> print(opt.step(2 * w, w, opt.init(w), value=w**2)[0])
         1.0
     """

@@ -52,7 +52,7 @@ def _first_weights(kept: Params, context: Context) -> Params:
 
 
 class Prodigy(AbstractDistanceAdam[ProdigyState]):
-    r"""AdamW that learns its rate, and finds it sooner than `DAdaptAdamW` does.
+    r"""AdamW that estimates its learning rate, faster than `DAdaptAdamW` does.
 
     With $\gamma = d \eta \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$, and Adam's averages
     $m$ of $d g$ and $v$ of $|d g|^2$:
@@ -67,16 +67,17 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
     Learner*, arXiv 2306.06101.
 
     Args:
-        learning_rate: $\eta$. Leave it at 1, or give a schedule that peaks there.
-        betas: $\beta_1$ and $\beta_2$.
-        beta3: By default, $\sqrt{\beta_2}$.
-        eps: $\epsilon$.
-        estim_lr0: $d_0$, the first $d$.
-        estim_lr_coef: $c$.
-        weight_decay: $\lambda$.
+        learning_rate: A factor $\eta$ on the estimated learning rate. Leave it at 1, or
+            give a schedule that peaks there.
+        betas: The decay rates $\beta_1$ and $\beta_2$ of Adam's moments.
+        beta3: The decay rate $\beta_3$ of $r$ and $s$; by default $\sqrt{\beta_2}$.
+        eps: A small $\epsilon$ that prevents division by zero.
+        estim_lr0: The initial estimate $d_0$ of the distance to the solution.
+        estim_lr_coef: The factor $c$ on the estimated distance.
+        weight_decay: Decoupled weight decay $\lambda$.
         safeguard_warmup: Whether $s$ uses $d$ for $\gamma$, so that a warm-up does not
             inflate $d$.
-        weight_decay_mask: The leaves that decay; by default, all.
+        weight_decay_mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -101,17 +101,17 @@ class RMSProp(AbstractRMSProp, AbstractRule[RMSPropState]):
     From Tieleman and Hinton, *Neural Networks for Machine Learning*, lecture 6.5, 2012.
 
     Args:
-        learning_rate: The step size $\eta$.
-        decay: $\rho$.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        initial_scale: The first $v$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        decay: The decay rate $\rho$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        initial_scale: The initial value of $v$.
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
         centered: Subtract the square of the average gradient from $v$.
         momentum: The momentum of the updates $-\eta u$, without the weight decay.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
-        bias_correction: Debias the averages, as `Adam` does.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        bias_correction: Whether to apply bias correction, as `Adam` does.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -157,10 +157,11 @@ class ScaleByRms(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
 
     Args:
         decay: $\rho$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         initial_scale: Where that average starts.
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
-        bias_correction: Whether to debias the averages, as `Adam` does.
+        bias_correction: Whether to apply bias correction to the averages, as `Adam`
+            does.
 
     Examples:
         >>> import eqopt
@@ -187,10 +188,11 @@ class ScaleByStddev(AbstractRMSProp, AbstractLeafTransform[RMSPropState]):
 
     Args:
         decay: $\rho$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         initial_scale: Where that average starts.
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
-        bias_correction: Whether to debias the averages, as `Adam` does.
+        bias_correction: Whether to apply bias correction to the averages, as `Adam`
+            does.
 
     Examples:
         >>> import eqopt

@@ -78,17 +78,19 @@ class Rprop(AbstractRprop, AbstractRule[RpropState]):
     Learning: The RPROP Algorithm*, 1993.
 
     Args:
-        learning_rate: The first step size. After `init` it only scales the decay.
+        learning_rate: The first step size. After `init` it only scales the weight
+            decay.
         eta_minus: $\eta_-$, the factor on a step size after a flip.
         eta_plus: $\eta_+$, the factor while the sign holds.
-        min_step_size: The least step size.
+        min_step_size: The smallest step size.
         max_step_size: The greatest step size.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Rprop(0.5), jnp.zeros(2)
+        >>> opt = eqopt.Rprop(0.5)
+        >>> w = jnp.zeros(2)
         >>> print(opt.step(jnp.array([3.0, -4.0]), w, opt.init(w))[0])
         [-0.5  0.5]
     """
@@ -117,7 +119,7 @@ class ScaleByRprop(AbstractRprop, AbstractLeafTransform[RpropState]):
         learning_rate: The first step size.
         eta_minus: $\eta_-$, the factor on a step size after a flip.
         eta_plus: $\eta_+$, the factor while the sign holds.
-        min_step_size: The least step size.
+        min_step_size: The smallest step size.
         max_step_size: The greatest step size.
 
     Examples:

@@ -40,15 +40,17 @@ class SGD(AbstractRule[TraceState]):
     learning*, 2013.
 
     Args:
-        learning_rate: The step size $\eta$.
-        momentum: $\mu$. With `None` there is no momentum, and no state for it.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        momentum: The momentum $\mu$. With `None` there is no momentum, and no state for
+            it.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.SGD(0.25, momentum=0.9), jnp.ones(2)
+        >>> opt = eqopt.SGD(0.25, momentum=0.9)
+        >>> w = jnp.ones(2)
         >>> print(opt.step(w, w, opt.init(w))[0])
         [0.75 0.75]
     """

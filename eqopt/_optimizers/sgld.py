@@ -35,11 +35,11 @@ class SGLD(AbstractRule[SGLDState]):
     2011.
 
     Args:
-        learning_rate: $\eta$.
-        temperature: $T$. At 0 this is gradient descent.
+        learning_rate: The step size $\eta$, a number or a schedule.
+        temperature: The temperature $T$. At 0 this is gradient descent.
         weight_decay: $\lambda$, the precision of a Gaussian prior.
-        mask: The leaves that have that prior, or `None` for all.
-        seed: A key or a seed. A `key` given to `init` takes its place.
+        mask: The parameters that have that prior, or `None` for all.
+        seed: A PRNG key or an integer seed. A `key` passed to `init` overrides it.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -38,9 +38,9 @@ class SignSGD(AbstractSign, AbstractRule[CountState]):
     arXiv 1802.04434.
 
     Args:
-        learning_rate: The step size $\eta$.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -32,10 +32,10 @@ class Signum(AbstractRule[SignumState]):
     arXiv 1802.04434.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         beta: $\beta$, the decay of the average gradient.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -36,20 +36,20 @@ class SimplifiedAdEMAMix(AbstractRule[SimplifiedAdEMAMixState]):
     $$u = \frac{m + \alpha g}
     {\sqrt{n / (1 - \beta_2^t) + \epsilon_\text{root}} + \epsilon}$$
 
-    As $m$ is a sum, the rate should be about $1 - \beta_1$ times Adam's.
+    As $m$ is a sum, the learning rate should be about $1 - \beta_1$ times Adam's.
 
     From Morwani et al., *Connections between Schedule-Free Optimizers, AdEMAMix, and
     Accelerated SGD Variants*, arXiv 2502.02431.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         b1: $\beta_1$, the momentum.
-        b2: $\beta_2$, the decay of the average square.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
         alpha: $\alpha$, the weight of the gradient itself.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -78,16 +78,16 @@ class SM3(AbstractSM3, AbstractRule[SM3State]):
 
     $$u = m \leftarrow \beta m + (1 - \beta) \frac{g}{\sqrt{s + \epsilon}}$$
 
-    A leaf with more axes has an accumulator along each.
+    A parameter with more axes has an accumulator along each.
 
     From Anil et al., *Memory-Efficient Adaptive Optimization*, arXiv 1901.11150.
 
     Args:
-        learning_rate: The step size $\eta$.
-        momentum: $\beta$.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        momentum: The momentum $\beta$.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -113,7 +113,7 @@ class ScaleBySM3(AbstractSM3, AbstractLeafTransform[SM3State]):
     Args:
         b1: The momentum.
         b2: Below 1, the accumulators are averages with this decay, not sums.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
 
     Examples:
         >>> import eqopt

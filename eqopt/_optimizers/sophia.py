@@ -92,18 +92,19 @@ class Sophia(AbstractTreeRule[SophiaState]):
         learning_rate: The learning rate.
         b1: The decay of $m$.
         b2: The decay of $h$.
-        eps: $\epsilon$.
+        eps: A small $\epsilon$ that prevents division by zero.
         weight_decay: Decoupled weight decay.
-        weight_decay_mask: The leaves that decay; by default, all.
-        gamma: $\gamma$.
-        clip_threshold: $\rho$, or `None` not to clip.
+        weight_decay_mask: The parameters that get weight decay; by default all.
+        gamma: The factor $\gamma$ on the Hessian's diagonal.
+        clip_threshold: The limit $\rho$ on each element, or `None` not to clip.
         update_interval: The number of steps from one estimate of $h$ to the next.
         hessian_diagonal_fn: A transformation whose updates are that estimate. By
             default it is Hutchinson's, which draws from the `key` given to `init`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Sophia(0.5, weight_decay=0.0), jnp.array(2.0)
+        >>> opt = eqopt.Sophia(0.5, weight_decay=0.0)
+        >>> w = jnp.array(2.0)
         >>> print(eqopt.make_step(jnp.square, opt)(w, opt.init(w))[0])
         1.5
     """

@@ -30,9 +30,9 @@ class StableAdamWState(AbstractCountedState):
 
 
 class StableAdamW(AbstractRule[StableAdamWState]):
-    r"""`AdamW` that slows a leaf whose gradient has outgrown its second moment.
+    r"""`AdamW` that slows a parameter whose gradient has outgrown its second moment.
 
-    Each leaf's rate, for its decay too, is divided by
+    Each parameter's learning rate, also in its weight decay, is divided by
 
     $$\max\left(1, \sqrt{\operatorname{mean}
     \frac{|g|^2}{\max(\hat v, \epsilon^2)}}\right)$$
@@ -41,12 +41,12 @@ class StableAdamW(AbstractRule[StableAdamWState]):
     vision-language models*, arXiv 2304.13013.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt

@@ -61,14 +61,14 @@ class Yogi(AbstractYogi, AbstractRule[YogiState]):
     From Zaheer et al., *Adaptive Methods for Nonconvex Optimization*, 2018.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
         initial_accumulator_value: Where both averages start.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        mask: The leaves that decay; by default all.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        mask: The parameters that get weight decay; by default all.
 
     Examples:
         >>> import eqopt
@@ -92,10 +92,10 @@ class ScaleByYogi(AbstractYogi, AbstractLeafTransform[YogiState]):
     r"""The direction of `Yogi`, as a stage of a `Chain`.
 
     Args:
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        eps_root: $\epsilon_\text{root}$, likewise, but under the root.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        eps_root: A small $\epsilon_\text{root}$ added inside the square root.
         initial_accumulator_value: Where both averages start.
 
     Examples:

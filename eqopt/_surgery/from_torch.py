@@ -78,8 +78,9 @@ def _check_settings(group: Mapping[str, Any]) -> None:
     if group.get("dampening"):
         raise ValueError(
             f"`state` is from SGD with `dampening={group['dampening']}`, which eqopt's "
-            "SGD lacks. Its twin is SGD at the rate times `1 - dampening`: divide each "
-            "`momentum_buffer` by that factor, set `dampening` to 0, and migrate again."
+            "SGD lacks. Its equivalent is SGD at the learning rate times `1 - "
+            "dampening`: divide each `momentum_buffer` by that factor, set `dampening` "
+            "to 0, and migrate again."
         )
     if "ns_steps" in group:
         raise ValueError("`state` is from PyTorch's Muon, which cannot be migrated.")
@@ -137,8 +138,8 @@ def from_torch(
             f" Is it `{x}`?" for x in difflib.get_close_matches(path, targets, 1)
         )
         raise ValueError(
-            f"`like` keeps nothing for `{path}`.{close} In `names`, give a leaf's path,"
-            " or `None` for a parameter that is no longer trained."
+            f"`like` keeps nothing for `{path}`.{close} In `names`, give a parameter's "
+            "path, or `None` for a parameter that is no longer trained."
         )
 
     def tree(name: str) -> PyTree:

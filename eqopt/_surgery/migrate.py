@@ -253,31 +253,32 @@ def _describe(stages: list[Memory]) -> str:
 @checked
 @promoting
 def migrate(state: Any, like: State, *, names: Names | None = None) -> State:
-    """Carry what still fits from `state` into the fresh state `like`.
+    """Carry an optimizer state over to a changed optimizer or model.
 
-    Use it to unfreeze layers, add a head, move leaves between groups, add or remove a
-    wrapper or a stage, or take over from an Optax optimizer's twin, or from
-    PyTorch's Adam, AdamW or SGD.
+    Whatever still fits is copied from `state` into the fresh state `like`. Use it to
+    unfreeze layers, add a head, move parameters between groups, add or remove a wrapper
+    or a stage, or take over from the equivalent Optax optimizer, or from PyTorch's
+    Adam, AdamW or SGD.
 
-    A leaf keeps its moments if it has the same path and shape, and meets the same
-    algorithm. Any other leaf starts fresh, with a bias correction of its own, while
-    the counts that schedules read go on.
+    A parameter keeps its moments if it has the same path, the same shape and the same
+    algorithm. Any other parameter starts fresh, with its own bias correction. Step
+    counts are kept, so schedules continue where they were.
 
     Args:
         state: The state so far, or a PyTorch optimizer's `state_dict()`.
-        like: The new optimizer's `init` of the model as it now is.
+        like: A fresh state of the new optimizer, `new_opt.init(model)`.
         names: For PyTorch, each parameter's dotted path in the model, or `None` to
             leave it out: a list in the optimizer's order, or a mapping or a function
             from its name, or its index if it has none. Parameters with one path are
             stacked in order. By default the names are the paths.
 
     Returns:
-        A state with the dtypes and the placement of `like`, in buffers of its own.
+        A state with the dtypes and the sharding of `like`. Its arrays are copies.
 
     Raises:
-        ValueError: If nothing fits, if a leaf meets one algorithm several times and it
-            is unclear which is which, or if a leaf would start late in a stage of
-            Optax's that corrects bias.
+        ValueError: If nothing fits, if one algorithm occurs several times for a
+            parameter and it is unclear which is which, or if a parameter would start
+            late in an Optax transformation that has bias correction.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

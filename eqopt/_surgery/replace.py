@@ -122,7 +122,7 @@ def changed(
 
 @checked
 def replace(opt: Optimizer, **changes: Any) -> Optimizer:
-    """A copy of `opt` with hyperparameters changed, for which the old state is valid.
+    """Return a copy of `opt` with new hyperparameters. The old state stays valid.
 
     Each name is changed wherever it occurs: inside wrappers, branches and schedules. It
     is an error if it occurs with different values, or if the state would not fit.
@@ -130,17 +130,17 @@ def replace(opt: Optimizer, **changes: Any) -> Optimizer:
     stage has the name.
 
     A number in place of a schedule sets the schedule's peak, and keeps its shape. To
-    end the schedule, pass `schedules.Constant(number)`.
+    replace the schedule by a constant, pass `schedules.Constant(number)`.
 
     It also takes and returns the result of `to_optax`, but cannot reach into Optax's
     own transformations, which are closures.
 
     Examples:
         >>> import eqopt
-        >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), 8)
+        >>> opt = eqopt.MultiSteps(eqopt.Adam(1e-3), every_k_schedule=8)
         >>> eqopt.replace(opt, learning_rate=1e-4).inner.learning_rate
         0.0001
-        >>> opt = eqopt.SGD(eqopt.schedules.Cosine(1.0, 100))
+        >>> opt = eqopt.SGD(eqopt.schedules.Cosine(init_value=1.0, decay_steps=100))
         >>> eqopt.replace(opt, learning_rate=0.5)
         SGD(schedules.Cosine(0.5, 100))
     """

@@ -47,26 +47,30 @@ def _renewed(slot: Slot, fresh: Any, pick: Any, reading: Reading) -> Any:
 def reset(
     opt: AbstractOptimizer[Any] | OptaxLike, state: State, model: PyTree, mask: Any
 ) -> State:
-    """The state with the chosen leaves started afresh, as after renewing their weights.
+    """Reset the state of some parameters, for example after reinitialising them.
 
-    Their moments and copies are those of `init`, and each leaf, layer or row gets a
-    bias correction of its own. Schedules, and what belongs to the whole model, go on.
-    Optax's Adam and its like have one correction for all leaves, and so are refused.
+    Their moments, and any copies of their weights, become those of `init`, and each
+    parameter, layer or row gets its own bias correction. Step counts and other state of
+    the whole model are kept, so schedules continue where they were. Optax's Adam and
+    similar transformations have one bias correction for all parameters, so `reset`
+    raises an error for them.
 
-    It works in `jit`, where `mask` may hold traced arrays. The first call for a leaf
-    adds its entry to the state's `start`, and later calls keep the structure. So for
-    use in `scan` or `cond`, call it once on the fresh state, with a mask of the same
-    shapes. That changes no number.
+    It works in `jit`, where `mask` may hold traced arrays. The first call for a
+    parameter adds its entry to the state's `start`, and later calls keep the structure.
+    So for use in `scan` or `cond`, call it once on the fresh state, with a mask of the
+    same shapes. That call changes no value.
 
     Args:
         opt: An optimizer or an Optax transformation.
-        state: Its state.
+        state: The optimizer state.
         model: The model, with its new weights.
-        mask: A selector, which may be indexed, or any other mask.
+        mask: The parameters to reset: a selector, which may be indexed, or any other
+            mask.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Adam(0.1), {"body": jnp.ones(()), "head": jnp.ones(())}
+        >>> opt = eqopt.Adam(0.1)
+        >>> w = {"body": jnp.ones(()), "head": jnp.ones(())}
         >>> w, state = opt.step(w, w, opt.init(w))
         >>> state = eqopt.reset(opt, state, w, eqopt.select.path("head"))
         >>> print(state.count, state.mu["body"], state.mu["head"])

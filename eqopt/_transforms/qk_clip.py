@@ -95,32 +95,33 @@ class QKClip(AbstractTransform[CountState]):
     $$k = \min(1, \tau / S), \qquad W_q \leftarrow \sqrt{k} W_q, \qquad
     W_k \leftarrow \sqrt{k} W_k$$
 
-    Where heads share a key, it is left alone and the query takes all of $k$. A head
-    whose $S$ is negative or not finite is left alone. It does nothing for a model that
-    normalises its queries and keys.
+    Where heads share a key, the key is left alone and the query takes all of $k$. A
+    head whose $S$ is negative or not finite is left alone. `QKClip` does nothing for a
+    model that normalises its queries and keys.
 
     From *Kimi K2: Open Agentic Intelligence*, arXiv 2507.20534.
 
     Args:
-        threshold: $\tau$.
+        threshold: The largest logit to allow, $\tau$.
         query: The query projections, whose rows are one head after another.
         key: The key projections. Leave it out if heads share keys.
         fused: In place of those two, projections whose rows are all the queries, then
             all the keys, then all the values.
         key_heads: The number of keys in a fused projection, if heads share them.
-        logits: From `aux` to $S$; by default `aux` is $S$. That is an array of shape
-            `(layers, heads)` or a list of its rows, from the first layer to the
-            last. For layers in a dict, it may be a dict with the same keys, and must
-            be unless the keys are numbered, as in `layer_0`.
+        logits: A function from `aux` to $S$; by default `aux` is $S$. That is an array
+            of shape `(layers, heads)` or a list of its rows, from the first layer to
+            the last. For layers in a dict, it may be a dict with the same keys, and
+            must be unless the keys are numbered, as in `layer_0`.
         views: As for `Muon`, for projections that are not laid out as `(out, in)`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> clip = eqopt.QKClip(100.0, fused=eqopt.select.path("qkv"))
-        >>> opt, w = eqopt.Chain(eqopt.SGD(0.0), clip), {"qkv": jnp.ones((6, 1))}
+        >>> clip = eqopt.QKClip(threshold=100.0, fused=eqopt.select.path("qkv"))
+        >>> opt = eqopt.Chain(eqopt.SGD(0.0), clip)
+        >>> w = {"qkv": jnp.ones((6, 2))}
         >>> w, _ = opt.step(w, w, opt.init(w), aux=jnp.array([[400.0, 50.0]]))
-        >>> print(w["qkv"].T)
-        [[0.5 1.  0.5 1.  1.  1. ]]
+        >>> print(w["qkv"][:, 0])
+        [0.5 1.  0.5 1.  1.  1. ]
     """
 
     threshold: Positive = 100.0

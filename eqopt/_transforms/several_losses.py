@@ -108,11 +108,12 @@ class PCGrad(AbstractCombiner):
     returns a vector. From Yu et al., arXiv 2001.06782.
 
     Args:
-        seed: A key or a seed. A `key` given to `init` takes its place.
+        seed: A PRNG key or an integer seed. A `key` passed to `init` overrides it.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Chain(eqopt.PCGrad(), eqopt.SGD(1.0)), jnp.zeros(2)
+        >>> opt = eqopt.Chain(eqopt.PCGrad(), eqopt.SGD(1.0))
+        >>> w = jnp.zeros(2)
         >>> step = eqopt.make_step(lambda w: jnp.stack([w[0], w[1] - w[0]]), opt)
         >>> w, *_ = step(w, opt.init(w))
         >>> print(f"{w[0]:.2f} {w[1]:.2f}")
@@ -149,7 +150,8 @@ class ConFIG(AbstractCombiner):
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Chain(eqopt.ConFIG(), eqopt.SGD(1.0)), jnp.zeros(2)
+        >>> opt = eqopt.Chain(eqopt.ConFIG(), eqopt.SGD(1.0))
+        >>> w = jnp.zeros(2)
         >>> step = eqopt.make_step(lambda w: jnp.stack([w[0], 9 * w[1]]), opt)
         >>> w, *_ = step(w, opt.init(w))
         >>> print(f"{w[0]:.2f} {w[1]:.2f}")
@@ -193,13 +195,15 @@ class UPGrad(AbstractCombiner):
     2406.16232.
 
     Args:
-        norm_eps: If the gradients' squared norms add up to less, it gives their mean.
-            TorchJD's default is 1e-4.
-        reg_eps: Added to the diagonal of their inner products, as a share of that sum.
+        norm_eps: If the gradients' squared norms add up to less, the result is their
+            mean. TorchJD's default is 1e-4.
+        reg_eps: Added to the diagonal of their inner products, as a fraction of that
+            sum.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Chain(eqopt.UPGrad(), eqopt.SGD(1.0)), jnp.zeros(2)
+        >>> opt = eqopt.Chain(eqopt.UPGrad(), eqopt.SGD(1.0))
+        >>> w = jnp.zeros(2)
         >>> step = eqopt.make_step(lambda w: jnp.stack([w[0], w[1] - w[0]]), opt)
         >>> w, *_ = step(w, opt.init(w))
         >>> print(f"{w[0]:.2f} {w[1]:.2f}")

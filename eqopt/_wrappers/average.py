@@ -71,7 +71,7 @@ class _AbstractAverage(AbstractWrapper[AverageState]):
 
 
 class EMA(_AbstractAverage):
-    r"""Keep an exponential moving average of the weights, for `eval_params`.
+    r"""Keep an exponential moving average of the weights, which `eval_params` returns.
 
     $$a \leftarrow a + \frac{1 - \beta}{1 - \beta^t} (w - a)$$
 
@@ -79,16 +79,20 @@ class EMA(_AbstractAverage):
 
     Args:
         inner: An optimizer or an Optax transformation.
-        decay: $\beta$.
-        debias: Whether to divide by $1 - \beta^t$. If not, the average leans towards
-            the initial weights for the first $1 / (1 - \beta)$ steps or so.
-        start_step: Until then the average is the weights, and $t$ counts from there.
-        blend: The average's share in `eval_params`. The rest is the weights'.
-        only: The leaves that are averaged, if not all. The others need no copy.
+        decay: The decay rate $\beta$ of the average.
+        debias: Whether to apply bias correction, the division by $1 - \beta^t$. If not,
+            the average leans towards the initial weights for the first
+            $1 / (1 - \beta)$ steps or so.
+        start_step: The step at which averaging starts, and from which $t$ counts. Until
+            then the average equals the weights.
+        blend: The fraction of the average in the result of `eval_params`. The rest
+            comes from the current weights.
+        only: The parameters to average; by default all. The others need no copy.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.EMA(eqopt.SGD(1.0), 0.75, debias=False), jnp.zeros(())
+        >>> opt = eqopt.EMA(eqopt.SGD(1.0), decay=0.75, debias=False)
+        >>> w = jnp.zeros(())
         >>> w, state = opt.step(jnp.ones(()), w, opt.init(w))
         >>> print(w, eqopt.eval_params(opt, state, w))
         -1.0 -0.25
@@ -118,7 +122,7 @@ class EMA(_AbstractAverage):
 
 
 class Average(_AbstractAverage):
-    r"""Keep the mean of the weights after `start_step`, for `eval_params`.
+    r"""Stochastic weight averaging (SWA): keep the weights' mean for `eval_params`.
 
     $$a \leftarrow a + \frac{w - a}{\max(1, t - t_0)}$$
 
@@ -127,11 +131,13 @@ class Average(_AbstractAverage):
 
     Args:
         inner: An optimizer or an Optax transformation.
-        start_step: $t_0$. Until then the average is the weights.
+        start_step: The step $t_0$ after which averaging starts. Until then the average
+            equals the weights.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Average(eqopt.SGD(1.0)), jnp.zeros(())
+        >>> opt = eqopt.Average(eqopt.SGD(1.0))
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for _ in range(2):
         ...     w, state = opt.step(jnp.ones(()), w, state)

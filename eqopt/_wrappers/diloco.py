@@ -39,9 +39,10 @@ class DiLoCoState(AbstractCountedState, AbstractAnchoredState):
 
 
 class DiLoCo(AbstractWrapper[DiLoCoState]):
-    r"""Every few steps, treat the way that the model has come as one gradient.
+    r"""Take local steps, and use the model's change as an outer gradient (local SGD).
 
-    Slow weights $s$ take a Nesterov step along it, and the model goes on from them:
+    Every `sync_period` steps, slow weights $s$ take a Nesterov step along that outer
+    gradient $d$, and the model continues from them:
 
     $$d = s - w, \qquad b \leftarrow \mu b + d, \qquad
     w \leftarrow s \leftarrow \text{mean}_\text{workers}(s - \alpha (d + \mu b))$$
@@ -55,15 +56,18 @@ class DiLoCo(AbstractWrapper[DiLoCoState]):
     Args:
         inner: An optimizer or an Optax transformation.
         sync_period: The number of steps from one outer step to the next.
-        outer_lr: $\alpha$.
-        outer_momentum: $\mu$.
+        outer_lr: The learning rate $\alpha$ of the outer step.
+        outer_momentum: The momentum $\mu$ of the outer step.
         axis_name: The axis of the `jax.shard_map` that the step runs in, along which
-            the workers lie. They exchange nothing between outer steps. By default there
-            is one worker.
+            the workers lie. Workers do not communicate between outer steps. By default
+            there is one worker.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.DiLoCo(eqopt.SGD(1.0), 2, 0.5, 0.5), jnp.zeros(())
+        >>> opt = eqopt.DiLoCo(
+        ...     eqopt.SGD(1.0), sync_period=2, outer_lr=0.5, outer_momentum=0.5
+        ... )
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for _ in range(2):
         ...     w, state = opt.step(jnp.ones(()), w, state)

@@ -19,19 +19,21 @@ State = TypeVar("State")
 
 
 class Freeze(AbstractAround[State]):
-    """Keep the chosen leaves exactly as they are.
+    """Freeze the selected parameters, so that they do not change at all.
 
-    They have no state and `inner` does not see them, so they neither decay nor count in
-    a global norm. A stage outside does see them, so put `Freeze` outermost. The state
-    is `inner`'s.
+    Frozen parameters have no optimizer state and `inner` does not see them, so they get
+    no weight decay and are left out of gradient-norm clipping. A stage outside `Freeze`
+    does see them, so put `Freeze` outermost. The wrapper adds no state.
 
-    A part of a leaf, such as `select.path("blocks")[:4]`, keeps its bits too. `inner`
-    sees zeros for its weights and gradients, and has state for the whole leaf. When the
-    part is unfrozen it starts afresh, as a whole leaf does.
+    You can also freeze some layers or rows of a parameter, as with
+    `select.path("blocks")[:4]`. `inner` then sees zeros for that part's weights and
+    gradients, and keeps state for the whole parameter. When the part is unfrozen its
+    state starts afresh, as that of a whole parameter does.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        frozen: A selector, a tree of bools, or a function from the weights to one.
+        frozen: The parameters to freeze: a selector, a pytree of bools, or a function
+            from the parameters to such a pytree.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -71,27 +71,32 @@ def _on_sphere(step: Step, weight: Array, radius: Array, layout: Layout) -> Step
 
 
 class Hyperball(AbstractWrapper[HyperballState]):
-    r"""Keep each matrix at its first norm $R$, and step by a fraction of that.
+    r"""Keep each matrix at its initial norm $R$, and step by a fraction of that.
 
     $$Y = W - \eta R \frac{U}{\|U\|_F}, \qquad W \leftarrow R \frac{Y}{\|Y\|_F}$$
 
-    The direction $U$ and the rate $\eta$, for which 0.01 or 0.02 is typical, are those
-    of `inner`, whose weight decay this replaces. Embeddings, vectors, scalars and
-    matrices that start at zero take `inner`'s usual step.
+    The direction $U$ and the learning rate $\eta$ come from `inner`. A learning rate of
+    0.01 or 0.02 is typical. The constraint replaces the weight decay of `inner`.
+    Embeddings, vectors, scalars and matrices that start at zero take `inner`'s usual
+    step.
 
     From *Fantastic Pretraining Optimizers and Where to Find Them II: Hyperball
     Optimization*, arXiv 2606.16899.
 
     Args:
         inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them.
-        views: As for `Muon`; `None` gives a leaf the usual step. Those of a matrix
-            optimizer in `inner` apply after these.
+        views: How to read parameters as matrices, as for `Muon`. A view of `None` gives
+            a parameter the usual step. The views of a matrix optimizer in `inner` apply
+            after these.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Hyperball(eqopt.SGD(0.75)), jnp.array([[5.0, 0.0]])
-        >>> print(opt.step(jnp.array([[0.0, -1.0]]), w, opt.init(w))[0])
-        [[4. 3.]]
+        >>> opt = eqopt.Hyperball(eqopt.SGD(0.75))
+        >>> w = jnp.array([[5.0, 0.0], [0.0, 0.0]])
+        >>> grad = jnp.array([[0.0, -1.0], [0.0, 0.0]])
+        >>> print(opt.step(grad, w, opt.init(w))[0])
+        [[4. 3.]
+         [0. 0.]]
     """
 
     _: KW_ONLY

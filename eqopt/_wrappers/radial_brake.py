@@ -82,7 +82,7 @@ class RadialBrake(AbstractWrapper[WrapperState]):
         >>> import jax.numpy as jnp, eqopt
         >>> opt = eqopt.RadialBrake(eqopt.SGD(1.0))
         >>> w = jnp.array([[4.0, 0.0], [0.0, 4.0]])
-        >>> print(opt.step(-w, w, opt.init(w))[0].round(3))
+        >>> print(opt.step(-w, w, opt.init(w))[0].round())
         [[6. 0.]
          [0. 6.]]
     """

@@ -36,8 +36,9 @@ class ScheduleFreeState(AbstractCountedState, AbstractAnchoredState):
 
     Attributes:
         b1: The value with which the model's weights were last interpolated.
-        weight_sum: $S$, for each leaf or layer, since they may have rates of their own.
-        max_lr: The largest rate so far, likewise.
+        weight_sum: $S$, for each parameter or layer, since their learning rates may
+            differ.
+        max_lr: The largest learning rate so far, for each parameter or layer.
         z: The iterate that takes the steps.
     """
 
@@ -49,7 +50,7 @@ class ScheduleFreeState(AbstractCountedState, AbstractAnchoredState):
 
 
 class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
-    r"""Average the iterates in place of decaying the learning rate.
+    r"""Schedule-free training: average the iterates, with no learning rate decay.
 
     The model holds $y$, where gradients are taken, and `eval_params` gives $x$. With
     `inner`'s step $d$ and the largest learning rate so far, $\hat\eta$:
@@ -62,12 +63,15 @@ class ScheduleFree(AbstractWrapper[ScheduleFreeState]):
 
     Args:
         inner: An optimizer without momentum. Any warm-up goes in its schedule.
-        b1: $\beta_1$, which takes the place of momentum.
-        weight_lr_power: $p$.
+        b1: The interpolation $\beta_1$ between $z$ and $x$, which takes the place of
+            momentum.
+        weight_lr_power: The power $p$ of the learning rate that weights each step in
+            the average.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.ScheduleFree(eqopt.SGD(1.0), b1=0.5), jnp.zeros(())
+        >>> opt = eqopt.ScheduleFree(eqopt.SGD(1.0), b1=0.5)
+        >>> w = jnp.zeros(())
         >>> state = opt.init(w)
         >>> for _ in range(2):
         ...     w, state = opt.step(jnp.ones(()), w, state)

@@ -87,11 +87,12 @@ class Product(AbstractSchedule):
 
     Attributes:
         first: A number, a scalar array or any schedule.
-        second: Likewise.
+        second: The other factor, in the same forms.
 
     Examples:
         >>> from eqopt.schedules import Linear
-        >>> schedule = 0.5 * Linear(0.0, 1.0, 4) * (lambda t: 1 / t)
+        >>> warmup = Linear(init_value=0.0, end_value=1.0, transition_steps=4)
+        >>> schedule = 0.5 * warmup * (lambda t: 1 / t)
         >>> float(schedule(2))
         0.125
     """

@@ -53,13 +53,14 @@ class Linear(AbstractSchedule):
 
     Attributes:
         init_value: The value until the transition begins.
-        end_value: The value once it is over.
-        transition_steps: Its length. With 0 the value jumps to `end_value`.
-        transition_begin: The step at which it begins.
+        end_value: The value after the transition.
+        transition_steps: The length of the transition. With 0 the value jumps to
+            `end_value`.
+        transition_begin: The step at which the transition begins.
 
     Examples:
         >>> from eqopt.schedules import Linear
-        >>> schedule = Linear(1.0, 0.0, transition_steps=4)
+        >>> schedule = Linear(init_value=1.0, end_value=0.0, transition_steps=4)
         >>> [float(schedule(t)) for t in (0, 1, 4, 9)]
         [1.0, 0.75, 0.0, 0.0]
     """
@@ -86,14 +87,18 @@ class Polynomial(AbstractSchedule):
 
     Attributes:
         init_value: The value until the transition begins.
-        end_value: The value once it is over.
+        end_value: The value after the transition.
         power: The exponent $p$.
-        transition_steps: Its length. With 0 the value jumps to `end_value`.
-        transition_begin: The step at which it begins.
+        transition_steps: The length of the transition. With 0 the value jumps to
+            `end_value`.
+        transition_begin: The step at which the transition begins.
 
     Examples:
         >>> from eqopt.schedules import Polynomial
-        >>> float(Polynomial(1.0, 0.0, power=2, transition_steps=4)(2))
+        >>> schedule = Polynomial(
+        ...     init_value=1.0, end_value=0.0, power=2, transition_steps=4
+        ... )
+        >>> float(schedule(2))
         0.25
     """
 
@@ -126,7 +131,7 @@ class Cosine(AbstractSchedule):
 
     Examples:
         >>> from eqopt.schedules import Cosine
-        >>> schedule = Cosine(1.0, decay_steps=100, alpha=0.1)
+        >>> schedule = Cosine(init_value=1.0, decay_steps=100, alpha=0.1)
         >>> [round(float(schedule(t)), 3) for t in (0, 50, 100)]
         [1.0, 0.55, 0.1]
     """
@@ -159,7 +164,9 @@ class Exponential(AbstractSchedule):
 
     Examples:
         >>> from eqopt.schedules import Exponential
-        >>> schedule = Exponential(1.0, 10, decay_rate=0.5, end_value=0.125)
+        >>> schedule = Exponential(
+        ...     init_value=1.0, transition_steps=10, decay_rate=0.5, end_value=0.125
+        ... )
         >>> [float(schedule(t)) for t in (0, 10, 20, 1000)]
         [1.0, 0.5, 0.25, 0.125]
     """

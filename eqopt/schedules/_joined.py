@@ -127,7 +127,8 @@ class Join(AbstractSchedule):
 
     Examples:
         >>> from eqopt.schedules import Constant, Join, Linear
-        >>> schedule = Join([Constant(1.0), Linear(1.0, 0.0, 4)], boundaries=[10])
+        >>> decay = Linear(init_value=1.0, end_value=0.0, transition_steps=4)
+        >>> schedule = Join([Constant(1.0), decay], boundaries=[10])
         >>> [float(schedule(t)) for t in (9, 10, 12)]
         [1.0, 1.0, 0.5]
     """
@@ -191,7 +192,9 @@ class Restarts(AbstractSchedule):
 
     Examples:
         >>> from eqopt.schedules import Restarts, WarmupCosine
-        >>> schedule = Restarts([WarmupCosine(1.0, 0, 10), WarmupCosine(0.5, 0, 20)])
+        >>> first = WarmupCosine(peak=1.0, warmup_steps=0, total_steps=10)
+        >>> second = WarmupCosine(peak=0.5, warmup_steps=0, total_steps=20)
+        >>> schedule = Restarts([first, second])
         >>> [round(float(schedule(t)), 3) for t in (0, 5, 10, 20, 30)]
         [1.0, 0.5, 0.5, 0.25, 0.0]
     """

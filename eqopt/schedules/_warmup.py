@@ -34,12 +34,13 @@ class WarmupConstant(AbstractSchedule):
 
     Attributes:
         init_value: The value that the warm-up starts from.
-        peak_value: The value after it.
-        warmup_steps: Its length. With 0 the value is always `peak_value`.
+        peak_value: The value after the warm-up.
+        warmup_steps: The length of the warm-up. With 0 the value is always
+            `peak_value`.
 
     Examples:
         >>> from eqopt.schedules import WarmupConstant
-        >>> schedule = WarmupConstant(0.0, 1.0, warmup_steps=2)
+        >>> schedule = WarmupConstant(init_value=0.0, peak_value=1.0, warmup_steps=2)
         >>> [float(schedule(t)) for t in range(4)]
         [0.0, 0.5, 1.0, 1.0]
     """
@@ -113,8 +114,9 @@ class WarmupCosine(AbstractSchedule):
 class WarmupStableDecay(AbstractSchedule):
     """A linear warm-up, a constant, then a decay over the last steps.
 
-    With the share `s` of the decay done, the share of the way that is left is
-    `(1 - s) ** power`, or for a square-root cooldown `(1 - sqrt(s)) ** power`.
+    With a fraction `s` of the decay's steps done, the remaining fraction of the drop to
+    `end_value` is `(1 - s) ** power`, or for a square-root cooldown
+    `(1 - sqrt(s)) ** power`.
 
     Attributes:
         peak: The value between the warm-up and the decay.
@@ -128,7 +130,9 @@ class WarmupStableDecay(AbstractSchedule):
 
     Examples:
         >>> from eqopt.schedules import WarmupStableDecay
-        >>> schedule = WarmupStableDecay(1.0, 10, total_steps=100, decay_steps=20)
+        >>> schedule = WarmupStableDecay(
+        ...     peak=1.0, warmup_steps=10, total_steps=100, decay_steps=20
+        ... )
         >>> [float(schedule(t)) for t in (5, 10, 80, 90, 100)]
         [0.5, 1.0, 1.0, 0.5, 0.0]
     """

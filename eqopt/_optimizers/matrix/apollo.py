@@ -46,27 +46,29 @@ class APOLLO(AbstractMatrixRule[APOLLOState]):
     Y_i = \frac{\|A_i\|}{\|R_i\|} G_i, \qquad
     U = \sqrt{s} \frac{\sqrt{1 - \beta_2^t}}{1 - \beta_1^t} Y$$
 
-    The norm of $Y$ may grow by 1% a step, unless it was zero. A wide matrix is taken by
-    columns. The state is $2 r$ numbers for each row.
+    The norm of $Y$ may grow by 1% a step, unless it was zero. A wide matrix is scaled
+    by columns instead. The state is $2 r$ numbers for each row.
 
     From Zhu et al., *APOLLO: SGD-like Memory, AdamW-level Performance*,
     arXiv 2412.05270.
 
     Args:
-        learning_rate: About 0.01.
-        rank: $r$, for which a quarter of the model's width is usual.
+        learning_rate: The learning rate. About 0.01 is typical.
+        rank: The rank $r$ of the projection. A quarter of the model's width is usual.
         every: The number of steps after which $P$ is drawn anew.
-        scale: $s$.
-        b1: $\beta_1$.
-        b2: $\beta_2$.
-        eps: $\epsilon$.
-        weight_decay: Of the matrices, or of the leaves that `mask` picks.
+        scale: The factor $s$, whose square root scales the step.
+        b1: The decay rate $\beta_1$ of $m$.
+        b2: The decay rate $\beta_2$ of $v$.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay, for the parameters in `mask`.
         mini: Whether to take one ratio for the whole matrix. That is APOLLO-Mini, which
             has `rank=1` and a `scale` of about a quarter of the width.
-        seed: Of $P$, unless `init` is given a key.
-        mask: The leaves that decay.
-        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        seed: The seed of the projection $P$, unless `init` is given a key.
+        mask: The parameters that get weight decay; by default the matrices.
+        fallback: The optimizer for embeddings, vectors and scalars; by default AdamW at
+            the same learning rate.
+        views: A dict from selectors to a `View`, which says how to read a parameter as
+            matrices, or to `None`, which sends it to the fallback.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -29,7 +29,8 @@ class Dion2(AbstractMatrixRule[Dion2State]):
     r"""A cheaper `Muon`, which orthogonalises and moves only some rows at each step.
 
     $K$ is the rows of $M$ with the largest sums of absolute values, or its columns if
-    there are fewer of those. The others wait, and their momentum does not decay.
+    there are fewer of those. The other rows do not move, and their momentum does not
+    decay.
 
     $$M \leftarrow M + G, \qquad
     U_K = \sqrt{\text{out} / \text{in}} \cdot \text{orthogonalize}(M_K), \qquad
@@ -38,15 +39,16 @@ class Dion2(AbstractMatrixRule[Dion2State]):
     From the Dion2 paper of Ahn et al., arXiv 2512.16928.
 
     Args:
-        learning_rate: As for `Muon` with `scale="spectral"`.
-        fraction: The share of the rows that is in $K$, rounded up.
-        decay: $\beta$.
-        weight_decay: Of the whole matrices, or of the leaves that `mask` picks.
+        learning_rate: The learning rate, as for `Muon` with `scale="spectral"`.
+        fraction: The fraction of the rows to update at each step, rounded up.
+        decay: The decay rate $\beta$ of the selected rows' momentum.
+        weight_decay: Decoupled weight decay, for all rows of the parameters in `mask`.
         orthogonalize: As for `Muon`.
-        mask: The leaves that decay.
+        mask: The parameters that get weight decay; by default the matrices.
         fallback: The optimizer of embeddings, vectors and scalars. By default AdamW at
             0.15 times `learning_rate`.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        views: A dict from selectors to a `View`, which says how to read a parameter as
+            matrices, or to `None`, which sends it to the fallback.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

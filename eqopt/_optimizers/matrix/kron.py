@@ -100,18 +100,21 @@ class Kron(AbstractMatrixRule[KronState]):
     From *Preconditioned Stochastic Gradient Descent*, arXiv 1512.04202.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        precond_lr: The size of a fit's step.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        precond_lr: The learning rate with which the preconditioner is fitted.
         precond_init_scale: The factors start at its square root times the identity.
-        update_probability: The share of steps that fit, at a fixed interval. By default
-            1 for 500 steps, then falling to 0.03 over 3,500 more.
-        max_precond_dim: A longer side has a diagonal factor.
-        seed: Of $V$, unless `init` is given a key.
-        mask: The leaves that decay; by default the matrices.
-        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        update_probability: The fraction of steps that update the preconditioner, at a
+            fixed interval. By default 1 for 500 steps, then falling to 0.03 over 3,500
+            more.
+        max_precond_dim: The longest axis with a triangular factor. A longer one has a
+            diagonal factor.
+        seed: The seed of $V$, unless `init` is given a key.
+        mask: The parameters that get weight decay; by default the matrices.
+        fallback: The optimizer for embeddings, vectors and scalars; by default AdamW at
+            the same learning rate.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
 
     Examples:
         >>> import eqopt

@@ -34,7 +34,7 @@ def _leading(grad: Array, old: Array) -> Array:
 
 
 class LowRank(AbstractMatrixWrapper[LowRankState]):
-    r"""Run `inner` on a few directions of each matrix, so that its state is small.
+    r"""GaLore: run `inner` on a low-rank projection of each matrix, to save memory.
 
     $$U = s \cdot \text{inner}(G P) \, P^T$$
 
@@ -48,12 +48,14 @@ class LowRank(AbstractMatrixWrapper[LowRankState]):
 
     Args:
         inner: An elementwise rule, such as `AdamW` or `Lion`.
-        rank: $r$, which is cut to a matrix's shorter side.
+        rank: The rank $r$, which is capped at a matrix's shorter side.
         every: The number of steps between renewals of $P$.
-        scale: $s$.
-        mask: The matrices that decay, if not those of `inner`'s mask.
+        scale: The factor $s$ on the step.
+        mask: The matrices that get weight decay; by default those in the mask of
+            `inner`.
         fallback: The optimizer of embeddings, vectors and scalars; by default `inner`.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        views: A dict from selectors to a `View`, which says how to read a parameter as
+            matrices, or to `None`, which sends it to the fallback.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

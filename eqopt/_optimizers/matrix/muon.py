@@ -84,19 +84,23 @@ class Muon(AbstractMuon[MuonState]):
     Training*, arXiv 2502.16982.
 
     Args:
-        learning_rate: About 0.02, or AdamW's with `scale="match_adamw"`.
-        momentum: $\beta$.
-        nesterov: If false, $M$ itself is orthogonalised.
-        weight_decay: Of the matrices, or of the leaves that `mask` picks.
-        scale: $s$ is $\sqrt{\max(1, \text{out} / \text{in})}$ for `"original"`,
+        learning_rate: The learning rate: about 0.02, or the same as for AdamW with
+            `scale="match_adamw"`.
+        momentum: The momentum $\beta$.
+        nesterov: Whether to use Nesterov's momentum. If false, $M$ itself is
+            orthogonalised.
+        weight_decay: Decoupled weight decay, for the parameters in `mask`.
+        scale: How the step is scaled for a matrix's shape: $s$ is
+            $\sqrt{\max(1, \text{out} / \text{in})}$ for `"original"`,
             $0.2 \sqrt{\max(\text{out}, \text{in})}$ for `"match_adamw"`, and
             $\sqrt{\text{out} / \text{in}}$ for `"spectral"`.
         orthogonalize: `NewtonSchulz`, `PolarExpress`, `ExactPolar`, or any function of
             one matrix.
-        mask: The leaves that decay.
+        mask: The parameters that get weight decay; by default the matrices.
         fallback: The optimizer of embeddings, vectors and scalars. By default AdamW at
             0.15 times `learning_rate`, or with `"match_adamw"` at that rate itself.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        views: A dict from selectors to a `View`, which says how to read a parameter as
+            matrices, or to `None`, which sends it to the fallback.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -28,17 +28,17 @@ class NorMuon(AbstractMuon[NorMuonState]):
     From the NorMuon paper, arXiv 2510.05491.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         momentum: The decay of the average gradient.
         b2: $\beta_2$, the decay of $v$.
-        eps: $\epsilon$, which keeps the divisor from zero.
+        eps: A small $\epsilon$ that prevents division by zero.
         nesterov: Whether to use Nesterov's momentum, which looks a step ahead.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
         scale: How $s$ follows from the shape, as for `Muon`.
         orthogonalize: The method: `NewtonSchulz`, `PolarExpress` or `ExactPolar`.
-        mask: The leaves that decay; by default the matrices.
+        mask: The parameters that get weight decay; by default the matrices.
         fallback: For embeddings, vectors and scalars, as for `Muon`.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
         statistics: With `"longer"`, a wide matrix has a $v$ for each column instead, as
             in nanochat. Its rows are nearly even already.
 

@@ -148,15 +148,17 @@ class NewtonSchulz(AbstractIteration):
 
     Args:
         steps: The number of iterations.
-        dtype: Of the iterations on real matrices. By default float32 on a CPU and
-            bfloat16 on an accelerator, or float16 in the Gram form, which a TPU takes
-            only if asked to. Float64 stays so.
+        dtype: The dtype of the iterations on real matrices. The default is float32 on a
+            CPU, and on an accelerator bfloat16, or float16 in the Gram form. A TPU uses
+            the Gram form only with `gram=True`. Float64 inputs stay float64.
         gram: Whether to iterate on $X X^T$ where that is cheaper, which is when one
             side is over 1.5 times the other. By default, wherever it is also stable.
-        equilibrate: Whether to give all rows one norm first (MuonEq, arXiv 2603.28254).
+        equilibrate: Whether to scale all rows to the same norm first (MuonEq, arXiv
+            2603.28254).
         renormalize: Whether to scale the result to the norm that an exact one has,
             $\sqrt{\min(\text{rows}, \text{columns})}$ (Muon+, arXiv 2602.21545).
-        coefficients: $(a, b, c)$. With `(2, -1.5, 0.5)` the steps converge, slowly.
+        coefficients: The quintic's $(a, b, c)$. With `(2, -1.5, 0.5)` the steps
+            converge, slowly.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -191,7 +193,7 @@ class PolarExpress(AbstractIteration):
         steps: The number of iterations.
         dtype: The type that they run in, as for `NewtonSchulz`.
         gram: Whether to iterate on the small side, as for `NewtonSchulz`.
-        equilibrate: Whether to give all rows one norm first.
+        equilibrate: Whether to scale all rows to the same norm first.
         renormalize: Whether to scale the result to the norm that an exact one has.
 
     Examples:

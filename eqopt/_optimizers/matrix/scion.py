@@ -49,22 +49,26 @@ class Scion(AbstractMatrixRule[ScionState]):
     From *Training Deep Learning Models with Norm-Constrained LMOs*, arXiv 2502.07529.
 
     Args:
-        learning_rate: The step size $\eta$.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
         momentum: $\beta$, the decay of the average gradient.
-        radius: $\rho$.
-        norm: One of the table's, or `"auto"`.
+        radius: The radius $\rho$ of the norm ball.
+        norm: A norm from the table above, or `"auto"`.
         constrained: Whether to apply the factor $1 - \eta$, a weight decay of 1.
         orthogonalize: The method: `NewtonSchulz`, `PolarExpress` or `ExactPolar`.
-        mask: The leaves that it applies to. By default all, normalisation gains too.
-        fallback: Scion has a norm for every leaf, but if this is given, it takes the
-            embeddings, vectors and scalars.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        mask: The parameters that get the weight decay of `constrained`. By default all,
+            normalisation gains too.
+        fallback: An optional optimizer for embeddings, vectors and scalars. Without it,
+            Scion updates them too.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Scion(0.5, radius=4.0, norm="sign"), jnp.ones((1, 2))
-        >>> print(opt.step(jnp.array([[3.0, -7.0]]), w, opt.init(w))[0])
-        [[-0.5  1.5]]
+        >>> opt = eqopt.Scion(0.5, radius=4.0, norm="sign")
+        >>> w = jnp.ones((2, 2))
+        >>> grad = jnp.array([[3.0, -7.0], [-1.0, 2.0]])
+        >>> print(opt.step(grad, w, opt.init(w))[0])
+        [[-0.5  1.5]
+         [ 1.5 -0.5]]
     """
 
     learning_rate: NonNegative

@@ -91,20 +91,21 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     the variant of arXiv 2309.06497.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
         b2: $\beta_2$, the decay of the factors.
-        eps: Adam's.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        matrix_eps: Added to the factors' eigenvalues. Those are first raised to the
-            rounding error of the largest, so that none is needed.
+        eps: The $\epsilon$ of the Adam direction.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        matrix_eps: Added to the factors' eigenvalues. It may be 0, since the
+            eigenvalues are first raised to the rounding error of the largest.
         precondition_every: The number of steps between two decompositions.
         block_size: Both axes are cut into pieces this long, the last one shorter.
         graft: Give each block's direction the norm of Adam's, so that AdamW's learning
             rate is a good start.
-        mask: The leaves that decay; by default the matrices.
-        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        mask: The parameters that get weight decay; by default the matrices.
+        fallback: The optimizer for embeddings, vectors and scalars; by default AdamW at
+            the same learning rate.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
 
     Examples:
         >>> import eqopt

@@ -48,17 +48,19 @@ class SOAP(AbstractEigenRule[SOAPState]):
     From *SOAP: Improving and Stabilizing Shampoo using Adam*, arXiv 2409.11321.
 
     Args:
-        learning_rate: The step size $\eta$.
-        b1: $\beta_1$, the decay of the average gradient.
-        b2: $\beta_2$, the decay of the average square.
-        eps: $\epsilon$, which keeps the divisor from zero.
-        weight_decay: $\lambda$. Each step also takes $\eta \lambda w$ from a weight.
-        shampoo_beta: $\beta$, by default `b2`.
+        learning_rate: The learning rate $\eta$, a number or a schedule.
+        b1: The decay rate $\beta_1$ of the gradient's moving average.
+        b2: The decay rate $\beta_2$ of the squared gradient's moving average.
+        eps: A small $\epsilon$ that prevents division by zero.
+        weight_decay: Decoupled weight decay $\lambda$, applied as $-\eta \lambda w$.
+        shampoo_beta: The decay rate $\beta$ of the factors; by default `b2`.
         precondition_every: The number of steps between two decompositions.
-        max_precond_dim: A longer side has no factor, and is not rotated.
-        mask: The leaves that decay; by default the matrices.
-        fallback: For embeddings, vectors and scalars; by default AdamW at this rate.
-        views: A `View` for leaves that are laid out unusually, by selector.
+        max_precond_dim: The longest axis to precondition. A longer one has no factor,
+            and is not rotated.
+        mask: The parameters that get weight decay; by default the matrices.
+        fallback: The optimizer for embeddings, vectors and scalars; by default AdamW at
+            the same learning rate.
+        views: A dict from selectors to a `View`, for parameters with an unusual layout.
 
     Examples:
         >>> import eqopt

@@ -35,19 +35,21 @@ class SOAPMuon(AbstractMuon[SOAPMuonState]):
     That code also blends $D$ back in for the attention's output matrix; this does not.
 
     Args:
-        learning_rate: A little above Muon's.
+        learning_rate: The learning rate. Use a little more than for `Muon`.
         momentum: The decay of the momentum.
         b2: $\beta_2$, which is also the decay of the two averages.
         precondition_every: The number of steps between renewals of the bases, each of
             which takes two QR decompositions.
         nesterov: If false, $D$ is the momentum itself.
-        weight_decay: Of the matrices, or of the leaves that `mask` picks.
-        scale: $s$, as for `Muon`.
+        weight_decay: Decoupled weight decay, for the parameters in `mask`.
+        scale: How $s$ follows from the shape, as for `Muon`.
         orthogonalize: As for `Muon`.
-        max_precond_dim: A longer side is not rotated, which saves most of the cost.
-        mask: The leaves that decay.
+        max_precond_dim: The longest axis to precondition. A longer one is not rotated,
+            which saves most of the cost.
+        mask: The parameters that get weight decay; by default the matrices.
         fallback: The optimizer of embeddings, vectors and scalars, as for `Muon`.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        views: A dict from selectors to a `View`, which says how to read a parameter as
+            matrices, or to `None`, which sends it to the fallback.
 
     Examples:
         >>> import eqopt
