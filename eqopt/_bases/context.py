@@ -48,7 +48,7 @@ class _Surroundings:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InitContext(_Surroundings):
-    """What `init_state` may know.
+    """The context of `init_state`: the weights, their layouts, and a key.
 
     Attributes:
         key: The key that `init` was given for this stage, or `None`.
@@ -69,7 +69,7 @@ class InitContext(_Surroundings):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context(_Surroundings):
-    """What a hook may know during a step. Its trees are shaped like the model."""
+    """The context of one step. Its pytrees have the structure of the model."""
 
     _grads: Updates
     _state: Any
@@ -77,18 +77,18 @@ class Context(_Surroundings):
 
     @property
     def weights(self) -> Params:
-        """The weights, in at least float32. Reading them makes `update` need them."""
+        """The weights, in at least float32. `update` then requires `params`."""
         self._call.need_params(self._stage)
         return jax.tree.map(as_operand, self._params)
 
     @property
     def has_weights(self) -> bool:
-        """False if `update` was called without them."""
+        """False if `update` was called without `params`."""
         return self._call.has_params
 
     @property
     def count(self) -> Int[Array, ""]:
-        """How often the stage has run before."""
+        """The number of times that the stage has run before."""
         if not isinstance(self._state, AbstractCountedState):
             raise TypeError(
                 f"{type(self._stage).__name__} reads the number of the step, so its "
@@ -118,7 +118,7 @@ class Context(_Surroundings):
         return jax.tree.map_with_path(t, self._params)
 
     def _still(self, results: PyTree) -> set[KeyPath]:
-        """The leaves for which `results` has a hole."""
+        """The leaves for which `results` has `None`."""
         moved = dict(jax.tree.leaves_with_path(results, is_step))
         return leaves(self._params).keys() - moved.keys()
 
@@ -147,7 +147,7 @@ class Context(_Surroundings):
 
     @property
     def decays(self) -> PyTree:
-        """Each leaf's `weight_decay` after the mask and any factors, or else a hole."""
+        """Each parameter's weight decay, after the mask and any factors, or `None`."""
         return self._decays(self._stage._optional_field("weight_decay"))
 
     def steps(
@@ -177,14 +177,14 @@ class Context(_Surroundings):
         weights: Params = None,
         **extra: Any,
     ) -> tuple[Updates, OptState]:
-        """Run an optimizer on the side, and get its updates and its next state.
+        """Run a second, helper optimizer, and return its updates and its new state.
 
         Args:
-            helper: One whose state came from `InitContext.init`.
-            grads: What it gets as gradients.
-            state: Its state. Mark its field with `state_of`.
-            weights: What it sees as weights; by default, the stage's.
-            **extra: In place of the extra arguments of these names.
+            helper: An optimizer whose state came from `InitContext.init`.
+            grads: The gradients to give the helper.
+            state: The helper's state. Mark the field that holds it with `state_of`.
+            weights: The weights to give the helper; by default, the stage's.
+            **extra: Extra arguments, which override the call's own.
         """
         call = dataclasses.replace(self._call, want=Want.UPDATES, rates={}, decays={})
         if extra:
@@ -196,7 +196,7 @@ class Context(_Surroundings):
     def restarted(
         self, helper: OptimizerLike, state: OptState, weights: Params = None
     ) -> OptState:
-        """A fresh state in place of a helper's, but for its random numbers."""
+        """Return a fresh state for a helper, which keeps only its random keys."""
         weights = self._params if weights is None else weights
         fresh = leaves(as_optimizer(helper)._init(weights, self._model, None))
         # After a `migrate` the state may have more than a fresh one.

@@ -87,7 +87,7 @@ class Leaf:
 
 
 def scatter(state: Counted, structure: Any) -> list[Counted]:
-    """One state for each leaf or hole of `structure`, from a state of trees."""
+    """One state for each leaf or `None` of `structure`, from a state of trees."""
     trees = fields_of(state, *_BY_LEAF).items()
     rows = {name: structure.flatten_up_to(tree) for name, tree in trees}
     blank: dict[str, Any] = dict.fromkeys(declarations(type(state)))

@@ -163,7 +163,7 @@ def with_state(grads: Updates, state: PyTree, fresh: OptState) -> Updates:
     """Check `state` against a `fresh` one that was made from the gradients.
 
     Without `params` the state may know more leaves than the gradients show. And where
-    it has a hole, the weight is not trained, so that gradient is dropped.
+    it has `None`, the weight is not trained, so that gradient is dropped.
     """
     got, want = _outline(state), _outline(fresh)
     holes = {path for path, node in nodes(state).items() if node is None}

@@ -60,7 +60,7 @@ def _rounders(
 
 
 def read_exactly(weights: Params, child: Child, model: PyTree) -> Params:
-    """What the stored `weights`, which may have holes, stand for."""
+    """What the stored `weights`, which may include `None`, stand for."""
     found = (
         rounder._read(only(weights, paths), fetched(state))
         for rounder, state, paths in _rounders(child, model, weights)

@@ -48,7 +48,7 @@ def _gradient(path: KeyPath, grad: Any, weight: Any, per_example: bool) -> Any:
 
 
 def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree:
-    """`grads` in the structure of `params`, with a hole where a leaf is untouched.
+    """`grads` in the structure of `params`, with `None` where a leaf is untouched.
 
     With `per_example` they may have a leading axis, and `check_reduced` must follow.
     """

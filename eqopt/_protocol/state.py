@@ -65,12 +65,13 @@ T = TypeVar("T")
 Precise: TypeAlias = Annotated[PyTree, Declaration()]
 """A tree like the weights that `CompressState` must leave as it is.
 
-A field that says nothing is a tree like the weights that is safe to compress.
+A field with none of these annotations is a tree like the weights that is safe to
+compress.
 """
 Sensitive: TypeAlias = Annotated[
     PyTree, Declaration(is_compressible=True, least_bits=8)
 ]
-"""A tree like the weights that bears int8, but that the noise of int4 would ruin.
+"""A tree like the weights that may be compressed to int8, but not to int4.
 
 A running maximum is one, since it keeps every error that rounds up.
 """
@@ -186,7 +187,7 @@ class AbstractCountedState(AbstractState):
     like the model, so annotate them as `PyTree`. The library fills in the fields below.
 
     Attributes:
-        count: How often the stage has run, which is what its schedules read.
+        count: The number of times that the stage has run. Its schedules read this.
         start: For each leaf that joined late, was frozen in part or had no gradient, by
             path, how many of those steps it has missed.
         joined: Inside `Flatten`, which leaves the vector is made of.
@@ -209,7 +210,7 @@ class AbstractAnchoredState(AbstractState):
     """The state of a wrapper that has a `Copy`. The library fills in the rest.
 
     Attributes:
-        anchor: The weights as the last step left them, which is how an edit shows.
+        anchor: The weights after the last step, kept to detect edits between steps.
     """
 
     anchor: Annotated[Params, Declaration()] = eqx.field(default=None, kw_only=True)

@@ -139,7 +139,7 @@ class SAM(AbstractWrapper[SAMState]):
     def _climbed(
         self, grads: Updates, adv_state: OptState, free: Params, context: WrapperContext
     ) -> tuple[Params, OptState]:
-        """The weights after an ascent step, with holes where they have no gradient."""
+        """The weights after an ascent step, with `None` where there is no gradient."""
         grads = each(lambda _, grad: grad, free, grads)
         updates, adv_state = context.update(self.adv_optimizer, grads, adv_state, free)
         climbed = each(lambda u, w: cast_like(w - widen(u), w), updates, free)
