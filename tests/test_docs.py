@@ -1,5 +1,6 @@
 """Every example in the README, the manual and the docstrings runs."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -52,6 +53,18 @@ def test_docstrings(name):
 def test_the_reference_has_every_export():
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
     assert sorted(re.findall(r"::: eqopt\.(\w+)", text)) == sorted(eqopt.__all__)
+
+
+def test_troubleshooting_quotes_real_messages():
+    strings = "\n".join(
+        node.value
+        for file in ROOT.glob("eqopt/**/*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    quoted = re.findall(r'^\*\*"(.*?)"', page, re.M)
+    assert quoted and [phrase for phrase in quoted if phrase not in strings] == []
 
 
 def moved(run, i):
