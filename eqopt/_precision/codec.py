@@ -42,6 +42,7 @@ _Bits: TypeAlias = UInt16[Array, "..."]
 _SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
 _MAGNITUDE = np.uint32(2**31 - 1)  # of a float32
 _CUT = 22  # how many of a float32's bits a level of int4 lacks
+_LINEAR = 3  # in int4 a code `c` is `c * (|c| + 3)`, since squares lie too far apart
 
 
 def is_quantized(x: Any) -> bool:
@@ -155,10 +156,18 @@ def _for_members(fn: Callable[[Array], Array], stored: Quantized) -> Array:
     )
 
 
+def _size(level: Any, width: int) -> Any:
+    """What a code stands for, in units."""
+    return level * (abs(level) + _LINEAR) if width == 4 else level * abs(level)
+
+
+def _largest(width: int) -> tuple[int, int]:
+    """The size of the highest code in a group with signs, and in one without."""
+    return _size(2 ** (width - 1) - 1, width), _size(2**width - 1, width)
+
+
 def _top(scales: Array, width: int) -> Array:
-    """The highest code under each scale, in the code of squares."""
-    signed, unsigned = (np.float32(2**n - 1) for n in (width - 1, width))
-    return jnp.where(scales < 0, signed, unsigned)
+    return jnp.where(scales < 0, *map(np.float32, _largest(width)))
 
 
 def _highest_level(scales: Array) -> Array:
@@ -195,14 +204,14 @@ def _dequantize(stored: Quantized) -> Array:
     width, stored = stored.bits, _unpacked(stored) if stored.bits == 4 else stored
 
     def units(scales: Array) -> Array:
-        signed, unsigned = (np.float32((2**n - 1) ** -2) for n in (width - 1, width))
+        signed, unsigned = (np.float32(1 / n) for n in _largest(width))
         return scales * jnp.where(scales < 0, signed, unsigned)
 
     unit = _for_members(units, stored)
     codes = stored.codes.astype(jnp.int32)
     plain = codes & 2**width - 1
     level = jnp.where(unit < 0, codes, plain).astype(jnp.float32)
-    square = jnp.abs(unit) * (level * jnp.abs(level))
+    square = jnp.abs(unit) * _size(level, width)
     if width == 8:
         return square
     levels = _for_members(_highest_level, stored) - 15 + plain
@@ -220,12 +229,13 @@ def _quantize(
     bits, twin = (as_bits(lax.stop_gradient(y)) for y in (x, twin))
     magnitude, scales = bits & _MAGNITUDE, _scales(bits, twin, axis, size)
     blank = Quantized(jnp.zeros_like(x, jnp.int8), scales, axis, size)
-    per_unit = _for_members(lambda scale: _top(scale, width) ** 2 / scale, blank)
+    per_unit = _for_members(lambda scale: _top(scale, width) / scale, blank)
     top, noise = _top(per_unit, width), random_bits(x, salt, first)
-    square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), top**2)
-    below = jnp.floor(jnp.sqrt(square))
+    square = jnp.minimum(from_bits(magnitude) * jnp.abs(per_unit), top)
+    half = _LINEAR / 2 if width == 4 else 0
+    below = jnp.floor(jnp.sqrt(square + half**2) - half)
     chance = (noise >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
-    level = below + (chance * (2 * below + 1) < square - below**2)
+    level = below + (chance * (2 * (below + half) + 1) < square - _size(below, width))
     signed = jnp.where(bits == magnitude, level, -level)
     if width == 4:
         levels = ((magnitude + (noise >> 32 - _CUT)) >> _CUT).astype(jnp.int32)

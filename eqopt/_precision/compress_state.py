@@ -63,10 +63,10 @@ class CompressState(AbstractAround[CompressedState]):
     positive value there never becomes zero. After *FlashOptim: Optimizers for Memory
     Efficient Training*, arXiv 2602.23349.
 
-    In int4, $c$ runs from -7 to 7. A group without negative values has 15 levels, each
-    about $\sqrt 2$ times the last, and smaller values count as the lowest. An array
-    whose rows have an odd length gets int8. A state that is declared `Sensitive`, such
-    as Lion's or AMSGrad's, is refused.
+    In int4, $x \approx s\,c\,(|c| + 3)$ with $c$ from -7 to 7. A group without negative
+    values has 15 levels, each about $\sqrt 2$ times the last, and smaller values count
+    as the lowest. An array whose rows have an odd length gets int8. A state that is
+    declared `Sensitive`, such as Lion's or AMSGrad's, is refused.
 
     Args:
         inner: An optimizer or an Optax transformation.

@@ -1,5 +1,6 @@
 """The bases of every state, and the annotations that say what a field is."""
 
+import abc
 import contextlib
 import dataclasses
 import enum
@@ -134,7 +135,11 @@ class AbstractEncoded(eqx.Module):
     """An array in a state that says how it is encoded, so any `scales` are right."""
 
     scales: eqx.AbstractVar[Array]
-    shape: eqx.AbstractVar[tuple[int, ...]]
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """That of the array itself."""
 
 
 @functools.cache

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._numerics.dependence import Dependence, Walk
+from .._numerics.dependence import NOISE, Dependence, Walk
 from .._numerics.norm import norm
 from .._numerics.piece import Measure, Piece
 from .._numerics.trees import leaves, only, quoted
@@ -31,7 +31,7 @@ from .layerwise import Layerwise
 from .loss import Loss, times
 from .microbatches import Inputs
 from .pieces import BothSides, Held, Pieces
-from .stacks import along_layers, layer_of, with_layer
+from .stacks import along_layers, copied_out, layer_of, with_layer
 
 Act: TypeAlias = Callable[
     [Sequence[KeyPath], Sequence[Any], Sequence[Held], Piece],
@@ -48,7 +48,7 @@ def _read_by(
     jaxpr = jax.make_jaxpr(lambda free: fn(eqx.combine(free, model)))(free)
     inputs = [Dependence(frozenset([path])) for path in leaves(free)]
     found = Walk(for_gradients=True)(jaxpr, inputs)
-    return {path for x in found for path in x.labels if path in paths}
+    return {path for x in found for path in x.labels} - {NOISE}
 
 
 def _conjugated(grads: PyTree) -> dict[KeyPath, Array]:
@@ -189,7 +189,7 @@ class Backward:
             # The stacks are in the carry, since a scan's outputs are new arrays. The
             # barriers keep XLA from widening whole stacks in place of their slices.
             (dx, stacks), (number, x) = carry, layer
-            own = lax.optimization_barrier(layer_of(stacks, number, depth))
+            own = copied_out(layer_of(stacks, number, depth), number)
             weights = {p: x.weight for p, x in zip(paths, own, strict=True)}
 
             def sliced(path: KeyPath, x: Any) -> Any:
@@ -200,7 +200,7 @@ class Backward:
             block = jax.tree.map_with_path(sliced, node)
             found, dx = self._gradient(block, root, paths, x, dx, number)
             grads, dx = lax.optimization_barrier(([found[p][None] for p in paths], dx))
-            piece = Piece(dict.fromkeys(paths, number[None]), number)
+            piece = Piece({path: number[None] for path in paths}, number)
             new, sums = act(paths, grads, own, piece)
             is_written.append(new is not None)
             if new is not None:

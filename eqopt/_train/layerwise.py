@@ -141,9 +141,12 @@ class Layerwise(AbstractChecked):
         if _is_list(node):
             return Blocks(root, node, len(node), False)
         arrays = leaves(eqx.filter(node, eqx.is_array))
-        shapes = {quoted(root + path): x.shape for path, x in arrays.items()}
-        first, depth = next(iter(shapes.items()), (quoted(root), ()))
-        for name, shape in {first: depth, **shapes}.items():
+        shapes: dict[str, Any] = {
+            quoted(root + path): x.shape for path, x in arrays.items()
+        }
+        shapes = shapes or {quoted(root): ()}
+        first, depth = next(iter(shapes.items()))
+        for name, shape in shapes.items():
             if not shape or shape[0] != depth[0]:
                 other = "" if name == first else f", and {first} has {depth}"
                 raise ValueError(

@@ -64,6 +64,8 @@ def _looked_up(eqn: Any, table: _Table, rest: Sequence[Any]) -> list[Any] | None
     name, params = eqn.primitive.name, eqn.params
     if name in _UNCHANGED:
         return [dataclasses.replace(table, rows=_bound(eqn, [table.rows])[0])]
+    if name in ("reshard", "sharding_constraint"):  # the rows are on every device
+        return [table]
     if name == "gather" and params["slice_sizes"][0] == 1:
         if 0 not in (axes := params["dimension_numbers"].start_index_map):
             return None

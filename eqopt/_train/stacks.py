@@ -1,14 +1,17 @@
 """Reading and writing one layer of stacked arrays, in place."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from .._numerics.arrays import placed
+from .._numerics.memory import is_on_host
 from .._typing import PyTree
 
 
@@ -20,6 +23,19 @@ def layer_of(stacks: PyTree, number: Any, depth: int) -> PyTree:
         return lax.dynamic_slice_in_dim(x, number * size, size)
 
     return jax.tree.map(read, stacks)
+
+
+def copied_out(layer: PyTree, number: Array) -> PyTree:
+    """`layer`, read in full before any stack is written, so that none is copied."""
+    if jax.__version_info__ >= (0, 12) or any(map(is_on_host, jax.tree.leaves(layer))):
+        return lax.optimization_barrier(layer)
+
+    def branch(layer: PyTree) -> PyTree:
+        # An older XLA drops a CPU's barriers too early, but keeps a switch.
+        never = functools.partial(jax.tree.map, jnp.zeros_like)
+        return lax.switch(-number, [lambda x: x, never, never], layer)
+
+    return lax.platform_dependent(layer, cpu=branch, default=lax.optimization_barrier)
 
 
 def with_layer(stacks: PyTree, layer: PyTree, number: Any) -> PyTree:

@@ -33,6 +33,7 @@ class MonitorState(AbstractCountedState):
     inner_state: OptState
 
 
+@jax.jit  # so that it is traced once for each shape
 def _norms(old: Array, x: Array | None) -> Array:
     """The norm over the axes that `old` lacks, free of overflow. A hole has 0."""
     if x is None:

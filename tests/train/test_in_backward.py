@@ -12,7 +12,7 @@ import eqopt
 from eqopt import extend, select
 
 from ..catalog import OPTIMIZERS
-from ..helpers import assert_close, sampled
+from ..helpers import assert_close, needs, sampled
 
 BLOCKS = select.path("blocks")
 ADAM, SGD = eqopt.AdamW(0.01, weight_decay=0.1), eqopt.SGD(0.1, 0.5)
@@ -260,10 +260,11 @@ def test_foreign_stages_are_refused(opt, message):
 
 
 def test_a_bare_stack_needs_its_layout():
-    blocks = jnp.swapaxes(network(width=6)["blocks"].weight[:, :4], 1, 2)
-    model = {**network(width=6), "blocks": blocks}
-    loss = eqopt.Layerwise(BLOCKS, before, lambda w, x, _: jnp.sin(x @ w) @ w.T, after)
-    with pytest.raises(ValueError, match="all layers of `blocks`.*`Stacked`"):
+    model = network() | {"blocks": network()["blocks"].weight[..., :2]}
+    loss = eqopt.Layerwise(
+        BLOCKS, before, lambda w, x, _: jnp.tile(jnp.sin(x @ w), 2), after
+    )
+    with pytest.raises(ValueError, match="`blocks`.*WithLayout"):
         traced(eqopt.LAMB(0.1), model, loss)
     layout = eqopt.trace_layout(loss, model, IDS)
     opt = eqopt.WithLayout(eqopt.Freeze(eqopt.NorMuon(0.1), BLOCKS[1:2]), layout)
@@ -287,7 +288,12 @@ def test_mistakes():
         LOSS({"blocks": {"a": jnp.ones(3), "b": jnp.ones(2)}}, IDS)
 
 
-@pytest.mark.parametrize("is_stacked", [True, False])
+SHARES = needs(
+    jax, "0.12", "on a CPU, XLA shares a list's gradients between the passes"
+)
+
+
+@pytest.mark.parametrize("is_stacked", [True, pytest.param(False, marks=SHARES)])
 def test_no_whole_gradient_is_held(is_stacked):
     def shape(*sizes):
         return jax.ShapeDtypeStruct(sizes, jnp.float32)

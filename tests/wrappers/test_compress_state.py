@@ -66,8 +66,9 @@ def test_storing_is_unbiased(dtype, sign):
 @pytest.mark.parametrize("shape", [(3, 64), (64, 3, 4), (5, 46), (34,)])
 def test_four_bit_codes_are_within_one_level(shape):
     x = np.random.default_rng(0).normal(size=shape)
-    signed, level = through(x, "int4"), np.sqrt(1.01 * abs(x).max()) / 7
-    assert (abs(np.sqrt(abs(x)) - np.sqrt(abs(signed))) <= level).all()
+    signed, unit = through(x, "int4"), 1.01 * abs(x).max() / (7 * (7 + 3))
+    codes = np.sqrt(abs(np.stack([x, signed])) / unit + 1.5**2) - 1.5
+    assert (abs(codes[0] - codes[1]) <= 1).all()
     assert (x * signed >= 0).all()
     squares = np.float32(x**2 + 0.2)  # no more than 15 levels apart
     assert (abs(np.log(through(squares, "int4") / squares)) <= np.log(1.5)).all()
