@@ -11,7 +11,9 @@ class Signatures(griffe.Extension):
         if cls.name.startswith("_"):
             return
         real = pkgutil.resolve_name(cls.path)
-        if inspect.isabstract(real) or "__call__" in cls.members and not cls.bases:
+        if inspect.isabstract(real) or issubclass(real, Exception):
+            return
+        if "__call__" in cls.members and not cls.bases:
             return
         parameters = griffe.Parameters(griffe.Parameter("self"))
         for p in inspect.signature(real).parameters.values():
