@@ -15,6 +15,7 @@ from typing import Any, ClassVar, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -72,14 +73,18 @@ class _Move:
         weights = leaves(params)
 
         def one(slot: Slot) -> Any:
-            if slot.leaf not in self.orders or slot.declared.role is Role.SUMMARY:
-                return slot.value
-            if slot.value.shape != weights[slot.leaf].shape:
-                return slot.value
-            new = returned(self.leaf(slot.leaf, fetched(slot.value)), slot.value)
+            path, old = slot.leaf, slot.value
+            if path is None or path not in self.orders:
+                return old
+            if (
+                slot.declared.role is Role.SUMMARY
+                or np.shape(old) != weights[path].shape
+            ):
+                return old
+            new = returned(self.leaf(path, fetched(old)), old)
             if not is_quantized(new):
                 return new
-            return dataclasses.replace(new, axis=self.orders[slot.leaf].index(new.axis))
+            return dataclasses.replace(new, axis=self.orders[path].index(new.axis))
 
         def start(_: KeyPath, old: AbstractCountedState) -> Starts:
             paths = {entry_of(old, path): path for path in self.orders}

@@ -27,7 +27,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from . import axes as ax
 from .axes import Factor, Label, Origins, Shape
@@ -105,7 +105,8 @@ def _last(values: Iterable[_Value]) -> int:
 
 
 def _opened(program: Any) -> Jaxpr:
-    return program if isinstance(program, Jaxpr) else program.jaxpr
+    """Older versions of JAX wrap a jaxpr together with its constants."""
+    return getattr(program, "jaxpr", program)
 
 
 def _callee(eqn: JaxprEqn) -> Jaxpr | None:
@@ -115,8 +116,7 @@ def _callee(eqn: JaxprEqn) -> Jaxpr | None:
         return [len(_shape(var)) for var in variables]
 
     for program in (eqn.params.get(name) for name in ("jaxpr", "call_jaxpr")):
-        if isinstance(program, Jaxpr | ClosedJaxpr):
-            inner = _opened(program)
+        if isinstance(inner := _opened(program), Jaxpr):
             ends = ranks(inner.invars), ranks(inner.outvars)
             return inner if ends == (ranks(eqn.invars), ranks(eqn.outvars)) else None
     return None
@@ -461,7 +461,7 @@ class _Walk:
         return [*results[:n], *map(stacked, results[n:], eqn.outvars[n:])]
 
 
-def read_jaxpr(jaxpr: ClosedJaxpr, n: int) -> list[Finding]:
+def read_jaxpr(jaxpr: Any, n: int) -> list[Finding]:
     """What each weight is, for a loss whose first `n` arguments are the weights."""
     shapes = [_shape(var) for var in _opened(jaxpr).invars]
     walk, given = _Walk(shapes[:n]), [_Value(ax.unlabelled(x)) for x in shapes]

@@ -33,6 +33,7 @@ from .._protocol.windows import Window
 from .._typing import KeyPath, OptState, Params, PyTree, Updates, checked
 from .accumulation import ended, windows_in
 from .informed import informed
+from .nnx import first_state, next_state
 from .states import is_private
 
 OptaxLike: TypeAlias = optax.GradientTransformation | optax.MultiSteps
@@ -103,7 +104,7 @@ class _Guest:
         return self.opt if host is None else informed(self.opt, host.model)
 
     def init(self, params: PyTree) -> OptState:
-        state = self._informed().init(self._stored(params))
+        state = first_state(self._informed().init(self._stored(params)))
         if (host := _HOST.get()) is not None:
             host.guests.append(Child(self.opt, state, params))
         return state
@@ -125,9 +126,8 @@ class _Guest:
                     "stages before it do to the gradients. Put them in a `Chain` "
                     "instead of `optax.chain`."
                 )
-        return self._informed().update(
-            updates, state, self._stored(params), **extra_args
-        )
+        opt, params = self._informed(), self._stored(params)
+        return next_state(lambda x: opt.update(updates, x, params, **extra_args), state)
 
 
 def _examples(full: Updates, grads: Updates, params: Params) -> Updates:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._numerics.trees import ancestor, is_none, leaves, nodes, quoted
+from .._numerics.trees import ancestor, is_none, leaves, nnx_variables, nodes, quoted
 from .._typing import KeyPath, Params, PyTree, Updates
 from .order import OrderError
 from .traits import within
@@ -53,7 +53,7 @@ def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree
     With `per_example` they may have a leading axis, and `check_reduced` must follow.
     """
     given = dict(jax.tree.leaves_with_path(grads, is_leaf=is_none))
-    known = nodes(params)
+    known, untrained = nodes(params), nnx_variables(params)
     for path, grad in given.items():
         if grad is None:
             continue
@@ -64,6 +64,8 @@ def aligned(grads: Updates, params: Params, per_example: bool = False) -> PyTree
             raise _mismatch(f"it has a leaf at {quoted(path)}, `params` a {kind}")
 
     def find(path: KeyPath, weight: Any) -> Any:
+        if path in untrained:
+            return None
         root = ancestor(path, given)
         if root is None and eqx.is_inexact_array(weight):
             raise _mismatch(f"it has nothing for {quoted(path)}, not even None")

@@ -85,7 +85,7 @@ class Carry(NamedTuple):
     def of(model: PyTree, state: OptState = None) -> "Carry":
         is_pair = type(model) is tuple and len(model) == 2 and is_layers(model[1])
         if is_pair:
-            return Carry(*model, state)
+            return Carry(model[0], model[1], state)
         if "flax.nnx" not in sys.modules:  # this runs at each call of a step
             return Carry(model, None, state)
         _check_unshared(model)

@@ -11,19 +11,25 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from .._bases.hooked import AbstractHooked
+from .._bases.leaf import Leaf
+from .._bases.rule import AbstractLeafwise
 from .._combinators.mup import Orthogonalizes
 from .._fields.checked import is_zero
 from .._model.layers import TRACE_IT, Reading
 from .._model.layout import Layout, layout_of
 from .._model.masks import AbstractSelector, picked
 from .._model.traced import TracedLayout, trace
+from .._numerics.dependence import Dependence, Walk
 from .._numerics.trees import leaves, quoted
 from .._protocol.optimizer import AbstractOptimizer
-from .._protocol.traits import within
+from .._protocol.state import CountState, zero_count
+from .._protocol.traits import is_ours, within
 from .._protocol.walk import Child, Visit, unfrozen, walk
 from .._typing import KeyPath, Params, PyTree, checked
 from .carry import Carry, Variables
@@ -107,7 +113,29 @@ def _has_views(stage: AbstractOptimizer[Any] | None) -> bool:
 
 def _reads_layout(stage: AbstractOptimizer[Any]) -> bool:
     has_own = isinstance(stage, ReadsAxes) or _has_views(stage)
-    return has_own or stage.reads_layers or bool(_masks(stage))
+    return has_own or _reads_layers(stage) or bool(_masks(stage))
+
+
+def _reads_layers(stage: AbstractOptimizer[Any]) -> bool:
+    """A user's rule may be elementwise and not say so, but then its jaxpr does."""
+    if stage.flattenable or is_ours(stage) or not isinstance(stage, AbstractLeafwise):
+        return stage.reads_layers
+    rule = stage._at_step(CountState(count=zero_count()))
+
+    def direction(grad: Array, state: Any, weight: Array) -> Any:
+        leaf = Leaf(jnp.ones(()), jnp.int32(0), None, lambda: weight)
+        return rule.direction(grad, state, leaf)
+
+    try:
+        weight = jnp.zeros(7)
+        given = weight, rule.init_leaf(weight), weight
+        jaxpr = jax.make_jaxpr(direction)(*given)
+    except Exception:  # it needs more of the step, so there is no telling
+        return True
+    starts = [
+        Dependence(axis=0 if jnp.ndim(x) else None) for x in jax.tree.leaves(given)
+    ]
+    return any(x.is_mixed for x in Walk()(jaxpr, starts))
 
 
 def _as_matrices(stage: AbstractHooked[Any], layout: Layout) -> Hashable:
@@ -141,7 +169,7 @@ def _answers(visit: Visit) -> Iterator[tuple[str, _Answers]]:
     if isinstance(stage, AbstractHooked) and _has_views(stage):
         found = stage._layouts(visit.params, reading).items()
         yield name, {path: _as_matrices(stage, layout) for path, layout in found}
-    if stage.reads_layers:
+    if _reads_layers(stage):
         stacks = {p: (reading.places[p].stack, paths[p].shape) for p in paths}
         yield name, {p: (*(i for i in s if n[i] > 1),) for p, (s, n) in stacks.items()}
 

@@ -31,7 +31,10 @@ class Form(NamedTuple):
 
 def draw(**shapes):
     rng = np.random.default_rng(1)
-    return {k: rng.normal(0, 0.5, x).astype("f4") for k, x in shapes.items()}
+    return {
+        k: rng.normal(0, 0.5, x).astype(jnp.result_type(float))
+        for k, x in shapes.items()
+    }
 
 
 def transformer(width=WIDTH):
@@ -138,11 +141,12 @@ def _bare(axis):
 
 LISTED, BARE, LAYERS_SECOND = Form(_listed, _listed_loss), _bare(0), _bare(1)
 
-# The long side of a gradient lacks rank, so a basis for it would be partly arbitrary.
+# SOAP's bases come from a gradient's square, which has half its digits. So the tests
+# run in float64. The long side lacks rank, and its basis would be partly arbitrary.
 RECIPES = {
     "Muon": lambda base: eqopt.Muon(0.02, fallback=eqopt.SGD(0.1)),
     "SOAP": lambda base: eqopt.SOAP(
-        0.02, eps=1e-2, max_precond_dim=WIDTH, fallback=eqopt.SGD(0.1)
+        0.02, eps=1e-3, max_precond_dim=WIDTH, fallback=eqopt.SGD(0.1)
     ),
     "LAMB": lambda base: eqopt.LAMB(0.02, eps=1e-3),
     "AdamW": lambda base: eqopt.AdamW(
@@ -171,7 +175,7 @@ def trained(form, recipe, weights, base, batch):
 def unbuilt(form, model, like):
     """The inverse of `form.build`, found by building from the numbers' positions."""
     flat, unravel = jax.flatten_util.ravel_pytree(like)
-    marks = jax.tree.map(np.asarray, unravel(jnp.arange(flat.size, dtype="f4")))
+    marks = jax.tree.map(np.asarray, unravel(jnp.arange(flat.size, dtype=flat.dtype)))
     positions, values = (
         np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
         for tree in (form.build(marks), model)

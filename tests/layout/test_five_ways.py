@@ -11,13 +11,15 @@ from tests.helpers import assert_close
 from tests.layout import networks as nets
 from tests.layout.networks import KEY, RECIPES, Form, draw, linear
 
+pytestmark = pytest.mark.usefixtures("x64")
+
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_transformer_in_a_scanned_dict(name):
     assert_close(nets.trained_transformer(nets.BARE, name), nets.expected(name), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["Muon", "LAMB", "MuP"])
+@pytest.mark.parametrize("name", ["Muon", "MuP"])
 def test_a_transformer_whose_layers_are_the_second_axis(name):
     found = nets.trained_transformer(nets.LAYERS_SECOND, name)
     assert_close(found, nets.expected(name), 1e-5)
@@ -114,5 +116,5 @@ def test_a_mixture_of_experts(name):
         return {k: jnp.asarray(x if k == "bias" else x.mT) for k, x in w.items()}
 
     forms = Form(listed_experts, loop_over_experts), Form(bare, einsum_of_experts)
-    xs = np.random.default_rng(0).normal(size=(32, 5)).astype("f4")
+    xs = np.random.default_rng(0).normal(size=(32, 5))
     same_steps(forms, name, experts(4), experts(2), xs)

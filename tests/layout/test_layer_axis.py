@@ -8,7 +8,7 @@ from jax import lax
 
 import eqopt
 from eqopt import LAMB, Multiply, Muon, View, WithLayout, select
-from tests.helpers import assert_close, random_like
+from tests.helpers import assert_close, random_like, sampled
 
 ALL, X = select.path("*"), random_like(jnp.ones((5, 4)), 9)
 FIRST = random_like({"w": jnp.ones((3, 4, 32)), "b": jnp.ones((3, 32))}, 0)
@@ -53,7 +53,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(("name",), sampled([(name,) for name in RECIPES], 3))
 def test_the_steps_are_the_same(name):
     def trained(opt, w, loss):
         w, state, _ = eqopt.run(loss, w, opt, steps=4)

@@ -182,6 +182,24 @@ def test_run_and_fit_check_the_layers_and_a_stale_layout():
         eqopt.fit(mlp, MLP, WithLayout(eqopt.NorMuon(0.1), stale), [X])
 
 
+class Sign(eqopt.AbstractRule[eqopt.extend.CountState]):
+    learning_rate: eqopt.NonNegative
+    by_norm: bool = eqx.field(static=True)
+
+    def init_leaf(self, param):
+        return eqopt.extend.CountState()
+
+    def direction(self, grad, state, leaf):
+        return grad / (jnp.linalg.norm(grad) if self.by_norm else abs(grad)), state
+
+
+def test_a_users_rule_is_refused_on_a_stack_only_if_it_is_not_elementwise():
+    model = BARE.build(nets.transformer())
+    trace_a_step(BARE.loss, Sign(0.1, by_norm=False), model, TOKENS)
+    with pytest.raises(ValueError, match="Sign would take a wrong step"):
+        trace_a_step(BARE.loss, Sign(0.1, by_norm=True), model, TOKENS)
+
+
 def test_a_head_under_muon_and_a_loss_that_is_no_network_are_not_refused():
     trace_a_step(LISTED.loss, Muon(0.1), LISTED.build(nets.transformer()), TOKENS)
     trace_a_step(lambda w: jnp.sum(w**2), Muon(0.1), jnp.ones((3, 4)))
