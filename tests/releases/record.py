@@ -3,6 +3,7 @@
 Run it at a release with a new format version, and never again for that version.
 """
 
+import functools
 import sys
 
 import equinox as eqx
@@ -29,6 +30,7 @@ def _model():
     return random_like({"w": jnp.ones((3, 3)), "b": jnp.ones(3), "stack": stack}, 0)
 
 
+@functools.cache
 def runs():
     """The optimizer and the first weights of each run, by name."""
     model = _model()
@@ -37,9 +39,9 @@ def runs():
     found = {name: (opt, model) for name, opt in OPTIMIZERS.items()}
     for name in "StochasticRounding", "Kahan", "MasterWeights":
         found[f"{name}-bfloat16"] = OPTIMIZERS[name], narrow
-    return found | {
-        "int8-table": (eqopt.CompressState(eqopt.Adam(0.01), "int8"), table)
-    }
+    for dtype in "int8", "int4":
+        found[f"{dtype}-table"] = eqopt.CompressState(eqopt.Adam(0.01), dtype), table
+    return found
 
 
 def gaps(model, target):
@@ -54,6 +56,11 @@ def loss(model, target):
 def train(opt, model, state, seeds):
     needs_residuals = isinstance(opt, eqopt.GaussNewton)
     step = eqopt.make_step(eqopt.SumOfSquares(gaps) if needs_residuals else loss, opt)
+    if isinstance(opt, eqopt.Maximize):  # whose two flips of sign `make_step` refuses
+
+        def step(model, state, target):
+            return *opt.step(jax.grad(loss)(model, target), model, state), None
+
     model, state = jax.tree.map(jnp.copy, (model, state))
     for seed in seeds:
         target = jax.tree.map(jnp.float32, random_like(model, 100 + seed))

@@ -60,6 +60,14 @@ def test_early_stopping_survives_a_resume(tmp_path):
         assert len(history["step"]) == end
 
 
+def test_the_best_model_may_be_from_before_a_change_of_recipe(tmp_path):
+    options = scores(2, 1, 3, 3) | dict(checkpoint=tmp_path / "run", early_stop=2)
+    count_up(steps=3, **options)
+    guarded = eqopt.ApplyIfFinite(SGD)
+    w, state, _ = fit(jnp.negative, f32(0), guarded, steps=9, resume=True, **options)
+    assert (w, state.inner_state.count) == (2, 2)
+
+
 def test_a_kill_between_the_two_files_loses_no_best(tmp_path):
     train = partial(count_up, checkpoint=tmp_path / "lr0.1", **scores(2, 1, 3))
     train(steps=1)

@@ -95,18 +95,19 @@ def _finish(reports: Reports, saver: Saver | None) -> Carry:
     if reports.feed.has_ended and has_open_window(opt, final):
         final = flushed(opt, final, stepper.last_extra())
     final = descended(opt, final)
-    if saver is not None:
-        saver.offer_loss(stepper, journal)
-        if reports.validate is not None and stepper.done not in journal.validations:
-            saver.save(stepper, journal, final)  # in case validation kills the process
+    if saver and reports.validate and stepper.done not in journal.validations:
+        saver.save(stepper, journal, final)  # in case validation kills the process
     final = reports.at_end(final)
     if saver is not None:
+        saver.offer_loss(stepper, journal)
         saver.save(stepper, journal, final)
 
     best = journal.best
     if reports.early_stop is None or not best.is_validated or best.step == stepper.done:
         return final
-    return descended(opt, saver.read_best(final) if saver else reports.best or final)
+    return descended(
+        opt, resuming.read_best(saver, final) if saver else reports.best or final
+    )
 
 
 @contextlib.contextmanager

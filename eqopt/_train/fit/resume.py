@@ -170,3 +170,11 @@ def _without_note(saver: Saver, step: int) -> Journal:
     journal = Journal(reported=step, judged=step)
     saver.revision = step, *journal.revision
     return journal
+
+
+def read_best(saver: Saver, like: Carry) -> Carry:
+    """The best model and its state, which may be from before a change of recipe."""
+    with saver.best.open() as found:
+        if found is None or found.note is None:
+            raise FileNotFoundError(f"{saver.best} was removed during the run.")
+        return _read(found, saver, like, loads(found.note), insists=True)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 
 from ..._checkpoint.plain import dumps
@@ -133,14 +132,6 @@ class Saver:
     def wait(self) -> None:
         self.latest.wait()
         self.best.wait()
-
-    def read_best(self, like: Carry) -> Carry:
-        with self.best.open() as found:
-            if found is None:
-                raise FileNotFoundError(f"{self.best} was removed during the run.")
-            arrays = eqx.filter(stored_model(like, self.omitted), eqx.is_array)
-            tree = found.read(contents(arrays, like.state))
-        return Carry.of(eqx.combine(tree["model"], like.joined), tree["state"])
 
     def _check_sound(self, stepper: Stepper[Trainer], carry: Carry) -> None:
         model, start = carry.joined, self.start.joined
