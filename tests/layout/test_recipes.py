@@ -10,7 +10,9 @@ from tests.helpers import lenient, random_like
 from tests.layout.models import stacked
 from tests.test_docs import ROOT, blocks
 
-SETUP, *RECIPES = blocks(ROOT / "docs/scanned.md")[:5]
+BLOCKS = blocks(ROOT / "docs/layouts.md")
+FIRST = next(i for i, block in enumerate(BLOCKS) if "class Block" in block)
+SETUP, *RECIPES = BLOCKS[FIRST : FIRST + 5]
 NEW_ROWS = (np.arange(12) >= 10)[:, None]
 
 # The rate of a leaf, from its block, or `None` for the embedding, and from its name.
