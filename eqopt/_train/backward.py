@@ -123,8 +123,14 @@ class Backward:
 
         def visit(paths: list[KeyPath], grads: Mapping[KeyPath, Any], dx: Any) -> Any:
             # The barriers finish each piece before the next is begun.
-            own, dx = lax.optimization_barrier(([*map(grads.get, paths)], dx))
-            new, sums = act(paths, own, [held[p] for p in paths], Piece(indices))
+            found = [*map(grads.get, paths)]
+            weights = [held[p].weight if p in grads else None for p in paths]
+            found, weights, dx = lax.optimization_barrier((found, weights, dx))
+            own = [
+                held[p] if w is None else held[p]._replace(weight=w)
+                for p, w in zip(paths, weights, strict=True)
+            ]
+            new, sums = act(paths, found, own, Piece(indices))
             if new is None:
                 sums, dx = lax.optimization_barrier((sums, dx))
             new, dx = lax.optimization_barrier((new, dx))

@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._numerics.memory import is_on_host
 from .._numerics.packed import Packed, pack
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.optimizer import AbstractOptimizer
@@ -17,6 +16,7 @@ from .._typing import PyTree, checked
 from .carry import Carry
 from .loss import Loss
 from .make_step import train
+from .offloading import offloads
 from .rows import Rows
 from .step import Trainer
 
@@ -69,12 +69,14 @@ def _abstract(tree: PyTree) -> Packed:
     return pack(blank)._replace(arrays=arrays)
 
 
-def _nbytes(tree: PyTree) -> int:
-    def share(x: jax.ShapeDtypeStruct) -> int:
+def _nbytes(tree: PyTree) -> tuple[int, int]:
+    """One device's share of `tree`, in its own memory and in the host's."""
+    totals = [0, 0]
+    for x in _abstract(tree).arrays:
         shape = x.shape if x.sharding is None else x.sharding.shard_shape(x.shape)
-        return 0 if is_on_host(x) else math.prod(shape) * x.dtype.itemsize
-
-    return sum(map(share, _abstract(tree).arrays))
+        is_on_host = x.sharding is not None and x.sharding.memory_kind == "pinned_host"
+        totals[is_on_host] += math.prod(shape) * x.dtype.itemsize
+    return totals[0], totals[1]
 
 
 @checked
@@ -136,16 +138,19 @@ def step_memory(
     plan: Any = step.lower(carry, *given).compile().memory_analysis()
     results = plan.output_size_in_bytes - plan.alias_size_in_bytes
     peak = plan.argument_size_in_bytes + results + plan.temp_size_in_bytes
-    weights, kept = _nbytes(model), _nbytes(state)
+    weights, (kept, on_host) = _nbytes(model)[0], _nbytes(state)
+    # A CPU has one memory, and counts what is offloaded among its arguments.
+    peak -= 0 if plan.host_argument_size_in_bytes else on_host
     return StepMemory(weights, kept, peak - weights - kept)
 
 
 def _state(trainer: Trainer, model: PyTree) -> PyTree:
-    """The abstract state. Only the compiler knows how it lies on automatic axes."""
+    """The abstract state. Only the compiler knows on which devices it lies."""
     given = _abstract(model)
     init = jax.jit(lambda model: pack(trainer.init(model.unpack())), keep_unused=True)
     state = init.eval_shape(given)
-    if any(x.sharding is not None for x in given.arrays):
+    is_split = any(x.sharding and x.sharding.num_devices > 1 for x in given.arrays)
+    if is_split or offloads(trainer.opt):
         homes = init.lower(given).compile().output_shardings
         state = jax.tree.map(lambda x, home: x.update(sharding=home), state, homes)
     return state.unpack()
