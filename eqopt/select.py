@@ -1,7 +1,8 @@
-"""Selectors: say which leaves of a model an optimizer or a mask applies to.
+"""Selectors: say which parameters of a model an optimizer or a mask applies to.
 
-Selecting a submodule selects every leaf under it. Join selectors with `&`, `|` and `~`,
-and index one to pick some layers of a stack or some rows of a table.
+Use them for weight decay masks, freezing and parameter groups. Selecting a submodule
+selects every parameter in it. Join selectors with `&`, `|` and `~`, and index one to
+pick some layers of a stack or some rows of a table.
 
 Examples:
     >>> import equinox as eqx, eqopt
@@ -44,9 +45,9 @@ def path(glob: str, *, required: bool = True) -> AbstractSelector:
     """The nodes whose dotted path, such as `blocks.0.attn.weight`, matches `glob`.
 
     Args:
-        glob: A pattern of `fnmatch`'s, so `*` also crosses dots. Brackets are taken as
-            they stand if some path has them.
-        required: Whether no match is an error.
+        glob: An `fnmatch` pattern, in which `*` also matches dots. Brackets are matched
+            literally if some path has them.
+        required: Whether to raise an error if nothing matches.
     """
     return _Path(glob, required)
 
@@ -57,7 +58,8 @@ def type(*classes: builtins.type, required: bool = True) -> AbstractSelector:
 
     Args:
         *classes: Usually Modules.
-        required: Whether no match is an error. Turn it off in a recipe for any model.
+        required: Whether to raise an error if nothing matches. Turn it off in a recipe
+            for any model.
     """
     return _Type(classes, required)
 

@@ -44,7 +44,7 @@ from .leaf import AbstractByLeaf, Leaf, gather, matrix_ages, scatter
 
 
 class AbstractMatrixState(AbstractCountedState):
-    """The state of a matrix optimizer, whose trees have holes at the fallback's leaves.
+    """The state of a matrix optimizer. Its trees have `None` for fallback parameters.
 
     A `Summary` holds what belongs to whole matrices. Its arrays have a leading
     axis that counts the leaf's matrices. The other fields are shaped like the weight.
@@ -63,7 +63,7 @@ Tree = TypeVar("Tree")
 
 
 class Matrix(NamedTuple):
-    """What a rule may know about the matrix that it is working on.
+    """Information about the matrix that a rule is working on.
 
     Attributes:
         t: The number of this step, from 1, counted from when the leaf joined.
@@ -106,19 +106,19 @@ class _Scaled(eqx.Module):
 class AbstractMatrixRule(AbstractByLeaf[State]):
     """The base of an optimizer that states its rule for one matrix.
 
-    The rule has two halves. `accumulate` is elementwise, and runs where the weight
-    lies. `direction` needs a whole matrix, and runs on the one device that is given it.
-    Stacked layers, convolutions, the fallback and sharding are handled here, and the
-    step is taken as for an `AbstractRule`.
+    The rule has two halves. `accumulate` is elementwise, and runs on the weight's own
+    shards. `direction` needs a whole matrix, and runs on the one device that is given
+    it. Stacked layers, convolutions, the fallback and sharding are handled here, and
+    the step is taken as for an `AbstractRule`.
 
     Attributes:
-        mask: The leaves that decay.
-        fallback: The optimizer of the leaves whose kind is not among `kinds`. By
+        mask: The parameters that get weight decay.
+        fallback: The optimizer for the parameters whose kind is not among `kinds`. By
             default it is AdamW.
-        views: From selectors to a `View`, or to `None` for the fallback.
+        views: A dict from selectors to a `View`, or to `None` for the fallback.
         fallback_rate: The default fallback's rate, as a multiple of this optimizer's.
         waits_a_step: Whether a matrix's first gradient only starts its preconditioner,
-            so that it does not decay either.
+            so that the matrix gets no weight decay on that step either.
     """
 
     learning_rate: eqx.AbstractVar[Any]

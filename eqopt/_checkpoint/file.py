@@ -144,7 +144,7 @@ def load(
     Args:
         path: The file to read.
         like: A tree like the saved one, such as a fresh model and state. It gives the
-            structure, the leaves that are not saved, and each array's placement. Its
+            structure, the leaves that are not saved, and each array's sharding. Its
             arrays may be abstract, as from `eqx.filter_eval_shape`.
         prefix: The dotted path of the part to read, such as `"model"` in a file from
             `fit`. `like` is then like that part, and where it has `None`, the file's

@@ -97,9 +97,10 @@ class _Growth(NamedTuple):
 
 
 class MuP(AbstractMultiplier):
-    r"""Scale rates and decays with a model's width, so that a tuned rate carries over.
+    r"""Maximal update parametrization (muP): transfer a learning rate across widths.
 
-    With $w$ and $d$ the width and the depth over those of `base`:
+    `MuP` multiplies each parameter's learning rate by a factor. With $w$ and $d$ the
+    model's width and depth divided by those of `base`, the factors are:
 
     | rate of | under Adam and its like | under SGD |
     |---|---|---|
@@ -108,30 +109,35 @@ class MuP(AbstractMultiplier):
     | another matrix whose outputs do not grow, such as a router | $1 / w$ | $1 / w$ |
 
     Muon's matrices get the factor that gives their steps a spectral norm in proportion
-    to $\sqrt{\text{out} / \text{in}}$. Each decay is divided by its rate's factor. With
-    `depth_alpha`, the rates inside the blocks are also multiplied by $d^{\alpha - 1}$,
-    or under SGD by $d^{2 \alpha - 1}$, and Adam's `eps` by $d^{-\alpha} / w$.
+    to $\sqrt{\text{out} / \text{in}}$. Each weight decay is divided by its learning
+    rate's factor. With `depth_alpha`, the rates inside the blocks are also multiplied
+    by $d^{\alpha - 1}$, or under SGD by $d^{2 \alpha - 1}$, and Adam's `eps` by
+    $d^{-\alpha} / w$.
 
     The model itself must multiply the input of its head by $1 / w$ and each residual
-    branch by $d^{-\alpha}$, divide attention scores by the size of a head and not by its
-    root, and draw hidden matrices with a deviation of $1 / \sqrt{\text{in}}$ and the head
-    with one that is free of $w$. The state is `inner`'s.
+    branch by $d^{-\alpha}$, divide attention scores by the size of a head and not by
+    its root, and initialise hidden matrices with a standard deviation of
+    $1 / \sqrt{\text{in}}$, and the head with one that does not depend on $w$. The
+    wrapper adds no state.
 
     From Yang et al., *Tensor Programs V*, arXiv 2203.03466, and Dey et al., *Don't be
     lazy: CompleteP enables compute-efficient deep transformers*, arXiv 2505.01618.
 
     Args:
         inner: An optimizer whose `scales_like` is set, or Muon, in any wrappers.
-        base: The model that the rate was tuned on. It may be abstract.
-        depth_alpha: $\alpha$, which is 1 for CompleteP. By default depth is ignored.
+        base: The small model that the learning rate was tuned on. It may be abstract.
+        depth_alpha: The depth exponent $\alpha$, which is 1 for CompleteP. By default
+            depth is ignored.
         heads: The output heads. By default they are those of `WithLayout`'s trace, or
             else the one matrix whose inputs grow and whose outputs do not.
-        views: As for `Muon`; `None` is for a leaf that is no matrix. Those of a matrix
-            optimizer in `inner` apply too.
+        views: How to read parameters as matrices, as for `Muon`. Use `None` for a
+            parameter that is no matrix. The views of a matrix optimizer in `inner`
+            apply too.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.MuP(eqopt.Adam(1.0), jnp.ones((2, 2))), jnp.ones((8, 8))
+        >>> opt = eqopt.MuP(eqopt.Adam(1.0), jnp.ones((2, 2)))
+        >>> w = jnp.ones((8, 8))
         >>> print(f"{opt.step(w, w, opt.init(w))[0][0, 0]:.2f}")
         0.75
     """

@@ -28,16 +28,18 @@ def _as_axes(axes: Any) -> tuple[tuple[AbstractSelector, int], ...]:
 
 
 class Stacked(AbstractReader[State]):
-    """Say which leading axes count layers, for every stage inside.
+    """Declare which leading axes index stacked (scanned) layers.
 
-    Equinox's layers show that by themselves, and so does a Module that holds any. For
-    other arrays `WithLayout` finds it out from the loss. This states it by hand, and
-    overrules both. The state is `inner`'s.
+    Every stage inside then treats those layers separately. Stacking is detected
+    automatically for Equinox's layers, and for any Module that holds one. For other
+    arrays, `WithLayout` finds it from the loss. `Stacked` overrides both. The wrapper
+    adds no state.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        axes: A selector of the leaves that have one such axis, a number of axes for all
-            leaves, or a dict from selectors to numbers, in which the first match wins.
+        axes: A selector of the parameters that have one such axis, a number of axes for
+            all parameters, or a dict from selectors to numbers, in which the first
+            match wins.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

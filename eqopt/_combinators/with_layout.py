@@ -22,14 +22,14 @@ def _as_layout(layout: Any) -> TracedLayout:
 class WithLayout(AbstractReader[State]):
     """Tell every stage and selector inside what each array of the model is.
 
-    Matrix optimizers, `MuP`, per-layer norms and `select.matrices` then treat a Flax
-    or Haliax model, or a dict of bare arrays, as they would the same model in Equinox's
-    layers. The matrix optimizers give the output head to their fallback. Put it around
-    the whole recipe. The state is `inner`'s.
+    Matrix optimizers, `MuP`, per-layer norms and `select.matrices` then treat a Flax or
+    Haliax model, or a dict of bare arrays, as they would the same model in Equinox's
+    layers. The matrix optimizers give the output head to their fallback. Put
+    `WithLayout` around the whole optimizer. The wrapper adds no state.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        layout: From `trace_layout`.
+        layout: The model's layout, from `trace_layout`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

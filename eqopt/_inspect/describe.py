@@ -88,12 +88,12 @@ def _describe(opt: AbstractOptimizer[Any], model: PyTree) -> Description:
 
 @checked
 def describe(opt: AbstractOptimizer[Any] | OptaxLike, model: PyTree) -> Description:
-    """A table of the leaves, by the stages that they meet, with their state's bytes.
+    """Return a table of each parameter's stages, and of the memory of their state.
 
     Nothing is allocated, and `model` may be abstract, from `eqx.filter_eval_shape`. The
-    table flags leaves that would get their raw gradient added, and ends with what each
-    leaf was read as, and from what. Print the result, or leave it as a notebook cell's
-    value.
+    table flags parameters to which the raw gradient would be added. It ends with each
+    parameter's layout, and where that layout comes from. Print the result, or leave it
+    as a notebook cell's value.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

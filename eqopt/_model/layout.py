@@ -22,15 +22,15 @@ class Layout:
     """Where the matrices lie in one leaf. A vector is a matrix of one column.
 
     Attributes:
-        shape: The leaf's.
+        shape: The parameter's shape.
         out_axes: The axes that count outputs, and become the rows.
-        in_axes: Those that count inputs, and become the columns.
+        in_axes: The axes that count inputs, and become the columns.
         kind: `"matrix"`, `"embedding"`, `"vector"`, which a scalar is too, or
             `"unknown"`, which a stage that has `views` never meets.
         split: Into how many equal matrices the rows are cut.
         kernel: The number of positions in a convolution's kernel.
         stacked: How many leading axes count stacked layers.
-        source: What the reading comes from: `"layer"`, `"name"`, `"trace"`, `"View"`,
+        source: Where the layout comes from: `"layer"`, `"name"`, `"trace"`, `"View"`,
             or the mere `"shape"`.
         is_head: Whether the trace has shown that it is an output head.
         shares: If the rows are cut into unequal matrices, their proportions. Only

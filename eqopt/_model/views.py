@@ -30,7 +30,7 @@ class View(AbstractChecked):
 
     Args:
         out_axes: The axis or axes that count outputs, and become the rows.
-        in_axes: Those that count inputs, and become the columns.
+        in_axes: The axes that count inputs, and become the columns.
         split: Cut the rows into this many equal matrices, as for a fused QKV, or into
             matrices in these proportions, as for one with fewer keys than queries.
 

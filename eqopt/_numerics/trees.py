@@ -81,9 +81,10 @@ def without(tree: PyTree, paths: Container[KeyPath]) -> PyTree:
 
 
 def each(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
-    """`jax.tree.map`, leaving a hole wherever `tree` has one.
+    """`jax.tree.map`, whose result is `None` wherever `tree` is `None`.
 
-    Put the gradients first, since they have a hole for each leaf that is to stay still.
+    Put the gradients first, since they have `None` for each parameter that is not
+    updated.
     """
     return jax.tree.map(
         lambda x, *xs: None if x is None else fn(x, *xs), tree, *rest, is_leaf=is_none

@@ -60,21 +60,23 @@ def flushed(opt: AbstractOptimizer[Any], carry: Carry, extra: dict[str, Any]) ->
 def flush(
     opt: OptimizerLike, model: Model, state: State, **extra: Any
 ) -> tuple[Model, State]:
-    """End any open `MultiSteps` window, and step with the gradients that it holds.
+    """Finish a gradient accumulation early, and step with the gradients so far.
 
-    If none is open, nothing changes. To the stages outside the `MultiSteps` this is one
-    more call, with gradients of zero and the window's loss. So a window stays open if
-    one of them, such as a `ConditionallyMask`, holds that call back. It works in `jit`.
+    If no `MultiSteps` holds gradients, nothing changes. The stages outside `MultiSteps`
+    see one more call, with gradients of zero and the accumulated loss. So if one of
+    those stages, such as a `ConditionallyMask`, skips that call, the gradients stay
+    accumulated. It works in `jit`.
 
     Args:
         opt: An optimizer with a `MultiSteps` at any depth.
-        model: The model, or a pair `(model, eqx.nn.State)`. It stays valid.
-        state: The optimizer's state. So does this.
+        model: The model, or a pair `(model, eqx.nn.State)`. It is not donated.
+        state: The optimizer's state. It is not donated either.
         **extra: Extra arguments, for stages that need more than the loss.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.MultiSteps(eqopt.SGD(1.0), 4), jnp.zeros(())
+        >>> opt = eqopt.MultiSteps(eqopt.SGD(1.0), every_k_schedule=4)
+        >>> w = jnp.zeros(())
         >>> w, state = opt.step(jnp.array(3.0), w, opt.init(w))
         >>> print(w, eqopt.flush(opt, w, state)[0])
         0.0 -3.0

@@ -50,10 +50,10 @@ def trace_layout(
     Args:
         loss: Called as `loss(model, *args, **kwargs)`. Of a tuple that it returns, the
             first element is the loss.
-        model: As the optimizer gets it. For a pair `(model, eqx.nn.State)`, `loss` gets
-            the state as its last positional argument.
+        model: The model, as the optimizer gets it. For a pair `(model, eqx.nn.State)`,
+            `loss` gets the state as its last positional argument.
         *args: A batch, of any size.
-        **kwargs: Such as `key`.
+        **kwargs: The loss's keyword arguments, such as `key`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -149,7 +149,7 @@ def run(
     Args:
         loss: `loss(model, batch)`, or `loss(model)` if there are no `batches`. With
             layer state it also takes and returns that, as for `fit`.
-        model: The model, or a pair `(model, eqx.nn.State)`. It stays valid.
+        model: The model, or a pair `(model, eqx.nn.State)`. It is not donated.
         opt: An optimizer or an Optax transformation.
         batches: A tree of arrays with a row for each step, or a traceable function from
             the step number, from 0, to a batch.
@@ -158,8 +158,8 @@ def run(
             which it is true. `logs` is that step's row of the history, which then has
             a `grad_norm`. Under `vmap` the loop ends with the slowest run.
         state: The optimizer's state to start from, in place of a fresh one.
-        key: If given, `loss` also gets `key=`, which depends on it and on the step. It
-            seeds a fresh state too.
+        key: If given, `loss` also gets `key=`, which is derived from this key and the
+            step number. The key seeds a fresh state too.
         has_aux: Whether `loss` returns one more result, a tree of arrays to log.
         microbatches: As for `make_step`.
         weight: As for `make_step`.

@@ -44,9 +44,11 @@ class ReduceOnPlateauState(AbstractCountedState):
 
 
 class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
-    r"""Shrink the updates when the loss stops falling. It goes after an optimizer.
+    r"""Reduce the learning rate when the loss stops improving.
 
-    It reads the extra argument `value`, which improves on the best so far, $f^*$, if
+    Put it after the optimizer in a `Chain`, where it scales the updates. It reads the
+    loss $f$ from the extra argument `value`, which improves on the best so far, $f^*$,
+    if
 
     $$f < f^* - \text{rtol} |f^*| - \text{atol}$$
 
@@ -61,7 +63,7 @@ class ReduceOnPlateau(AbstractTransform[ReduceOnPlateauState]):
         cooldown: How many values after a plateau do not count towards the next.
         accumulation_size: The number of steps whose mean loss is one value. With
             `None` no step gives one.
-        min_scale: The scale's floor.
+        min_scale: The smallest scale.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -59,7 +59,7 @@ def _unit_norms(arrays: dict[KeyPath, Array], axes: dict[KeyPath, Axes]) -> list
 
 
 class AdaptiveGradClip(AbstractTransform[CountState]):
-    r"""Clip each unit's gradient to a share of the norm of that unit's weights.
+    r"""Clip each unit's gradient to a fraction of the norm of that unit's weights.
 
     $$g_i \leftarrow g_i \min\left(1,
     \frac{\lambda \max(\|w_i\|, \epsilon)}{\|g_i\|}\right)$$
@@ -72,13 +72,17 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
     Normalization*, arXiv 2102.06171.
 
     Args:
-        clipping: $\lambda$.
-        eps: $\epsilon$, which lets weights leave zero.
-        axis: The axes to take the norms along, for every leaf, in place of the above.
+        clipping: The largest ratio $\lambda$ of a unit's gradient norm to its weight
+            norm.
+        eps: The lower bound $\epsilon$ on the weight norm, so that weights of zero can
+            still move.
+        axis: The axes to take the norms along, for every parameter, in place of the
+            above.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.AdaptiveGradClip(0.5), jnp.array([0.0, 2.0])
+        >>> opt = eqopt.AdaptiveGradClip(0.5)
+        >>> w = jnp.array([0.0, 2.0])
         >>> print(opt.update(jnp.array([8.0, 0.0]), opt.init(w), w)[0])
         [1. 0.]
     """
@@ -96,7 +100,7 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
             if not all(-len(shape) <= axis < len(shape) for axis in axes):
                 raise ValueError(
                     f"AdaptiveGradClip: `axis` is {self.axis}, but {quoted(path)} has "
-                    f"shape {shape}. Choose the leaves with a `Masked`."
+                    f"shape {shape}. Choose the parameters with a `Masked`."
                 )
             return axes
         if layout is not None and _is_known(layout):
@@ -128,7 +132,7 @@ class AdaptiveGradClip(AbstractTransform[CountState]):
 
 
 class Centralize(AbstractTransform[CountState]):
-    r"""Subtract from each output's row or filter of gradients its mean.
+    r"""Gradient centralization: subtract the mean from each output's row or filter.
 
     $$g_i \leftarrow g_i - \text{mean}(g_i)$$
 
@@ -139,7 +143,8 @@ class Centralize(AbstractTransform[CountState]):
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.Centralize(), jnp.array([[1.0, 3.0]])
+        >>> opt = eqopt.Centralize()
+        >>> g = jnp.array([[1.0, 3.0]])
         >>> print(opt.update(g, opt.init(g))[0])
         [[-1.  1.]]
     """

@@ -172,10 +172,10 @@ def fit(
     patience: int = 50,
     progress: bool = True,
 ) -> tuple[Model, Any, Logs]:
-    """Train `model`, one step for each batch. The arguments stay valid.
+    """Train `model`, one step for each batch. The arguments are not donated.
 
-    When the data ends, an open `MultiSteps` window is applied. An ascent that `SAM` has
-    not finished is undone.
+    When the data ends, any gradients that `MultiSteps` has accumulated are applied. An
+    ascent that `SAM` has not finished is undone.
 
     Args:
         loss: `loss(model, batch) -> value`. With layer state it is
@@ -188,8 +188,8 @@ def fit(
             the last epoch ends.
         epochs: How many times to go through `batches`.
         state: The optimizer's state to start from, in place of a fresh one.
-        key: If given, `loss` also gets `key=`, which depends on it and on the step. It
-            seeds a fresh state too.
+        key: If given, `loss` also gets `key=`, which is derived from this key and the
+            step number. The key seeds a fresh state too.
         has_aux: Whether `loss` returns one more result, a tree of arrays to log.
         microbatches: As for `make_step`.
         weight: As for `make_step`.
@@ -199,24 +199,26 @@ def fit(
         validate: Called with the model from `eval_params` after each epoch and after
             the last step. It returns a tree of numbers to log.
         validate_every: How many steps pass between further calls of `validate`.
-        score: Gives the number to lower, from a result of `validate`. By default it is
-            that result, if it is one number. The score decides which model is the best,
-            and is what `ReduceOnPlateau` reads.
-        early_stop: End after this many validations without a new best score. `fit`
-            then returns the best model and its state, also if the data ends first.
+        score: A function from a result of `validate` to the number to minimize. By
+            default it is that result, if it is one number. The score decides which
+            model is the best, and is what `ReduceOnPlateau` reads.
+        early_stop: Early stopping: end after this many validations without a new best
+            score. `fit` then returns the best model and its state, also if the data
+            ends first.
         callback: Called as `callback(model, state, logs)` every `log_every` steps,
             after the last, and with each result of `validate` in `logs["validation"]`.
-            If it returns `True`, training ends. The next step destroys its `model` and
-            `state`, so copy what is to be kept.
-        log_every: How many steps pass between waits for the device.
+            If it returns `True`, training ends. The next step donates the callback's
+            `model` and `state`, so copy anything that you keep.
+        log_every: The number of steps between logs. Each log waits for the device.
         checkpoint: A file or an Orbax `CheckpointManager` to save to, every
             `checkpoint_every` steps, after the last, and on an error, Ctrl-C or
             SIGTERM. The best checkpoint is kept beside it, as `run.best.safetensors`
             beside `run.safetensors`.
-        resume: What to do if `checkpoint` exists. `None` goes on from it if it is of
-            the same run, with the same start, optimizer, loss and data so far. `True`
-            goes on whatever differs, through `migrate` if need be. `False` replaces it.
-        checkpoint_every: See `checkpoint`.
+        resume: What to do if `checkpoint` exists. `None` resumes from it if it is from
+            the same run: the same start, optimizer, loss and data so far. `True`
+            resumes even if those differ, through `migrate` if needed. `False` starts
+            afresh and overwrites it.
+        checkpoint_every: The number of steps between checkpoints.
         checkpoint_frozen: Whether the file holds the frozen weights too. If not, a
             resumed run takes them from `model`.
         patience: How many steps in a row may be skipped, or have a loss that is not

@@ -155,7 +155,7 @@ def sweep(
 
     Args:
         loss: As for `fit`.
-        model: As for `fit`. It stays valid.
+        model: As for `fit`. It is not donated.
         opt: An optimizer, in which the names of `grid` are set as `replace` sets them:
             a number for a schedule is its peak. Or a function that takes those names
             as keywords, and returns an optimizer or an Optax transformation.
@@ -164,8 +164,8 @@ def sweep(
         grid: The values to try for each name.
         validate: Called once for each run, with its last model from `eval_params`.
             Without it, the score is that model's mean loss on the last 20 batches.
-        score: Gives the number to lower, from a result of `validate`. By default it is
-            that result, if it is one number.
+        score: A function from a result of `validate` to the number to minimize. By
+            default it is that result, if it is one number.
         steps: As for `fit`.
         epochs: As for `fit`.
         key: As for `fit`.
