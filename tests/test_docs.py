@@ -50,6 +50,13 @@ def test_docstrings(name):
     assert attempted and not failed
 
 
+def test_the_linen_example():
+    pytest.importorskip("flax")
+    (block,) = blocks(ROOT / "docs/layouts.md", 'python title="train_linen.py"')
+    exec(block, run := {})
+    assert run["history"]["loss"][-1] < run["history"]["loss"][0] / 2
+
+
 def test_the_reference_has_every_export():
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
     assert sorted(re.findall(r"::: eqopt\.(\w+)", text)) == sorted(eqopt.__all__)
@@ -120,7 +127,9 @@ OUTCOMES = {
     "Logging to TensorBoard": lambda run: (
         next(Path("logs").iterdir()).read_bytes().count(b"learning_rate") == 4
     ),
-    "Resuming from a checkpoint": lambda run: run["history"]["step"].tolist() == list(range(1, 41)),
+    "Resuming from a checkpoint": lambda run: (
+        run["history"]["step"].tolist() == list(range(1, 41))
+    ),
     "Branching a cooldown from a checkpoint": lambda run: (
         np.allclose(run["history"]["learning_rate"][30:], np.linspace(1e-2, 1e-3, 10))
         and eqopt.load("stable", np.int64(0), prefix="step") == 30
