@@ -70,10 +70,13 @@ def as_box(bounds: Any, weights: PyTree) -> Box | None:
     """The user's `bounds`, or `None` if they bound nothing."""
     if bounds is None:
         return None
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+    # SciPy's `minimize` takes a list of pairs, which for two parameters would pass.
+    is_scipys = isinstance(bounds, list) and any(type(x) is tuple for x in bounds)
+    if is_scipys or not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(
             "`bounds` must be a pair `(lower, upper)`, each of which is `None`, a "
-            "number, or a tree like the model."
+            "number, or a tree like the model. For a list of pairs, pass "
+            "`tuple(zip(*bounds))`."
         )
     if not jax.tree.leaves(bounds):
         return None

@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -18,7 +17,7 @@ from .dense import Vector, in_bytes, length, product, spectrum
 from .jacobians import jacobian
 from .parameters import Parameters, elements
 from .problem import Problem
-from .report import ROWS, table
+from .report import ROWS, is_known, table
 from .sum_of_squares import SumOfSquares, half_square
 
 Matrix = Float[Array, "n n"]
@@ -46,7 +45,7 @@ class Covariance(eqx.Module):
         ]
 
     def __repr__(self) -> str:
-        if isinstance(self.matrix, jax.core.Tracer) or self.matrix.ndim > 2:
+        if not is_known(self.matrix) or self.matrix.ndim > 2:
             return eqx.tree_pformat(self)
         values, errors = map(leaves, jax.device_get((self._weights, self.stderr)))
         rows = (

@@ -33,6 +33,7 @@ from ..extend import (
     zeros_like,
 )
 from .slopes import searched_by
+from .stopping import choose
 
 _LEAST_FIRST_STEP = 1e-3
 _ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
@@ -244,6 +245,13 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
             grad=grad,
             value_fn=lambda w: objective(w),
         )
+        if (found := optax.tree.get(state, "value")) is not None:
+            # A search that fails takes its last trial, however high the loss is there.
+            stays = dict(learning_rate=0, value=value, grad=each(jnp.conj, grad))
+            for name, x in stays.items():
+                if (tried := optax.tree.get(state, name)) is not None:
+                    x = choose(found > value + abs(value), x, tried)
+                    state = optax.tree.set(state, **{name: each(cast_like, x, tried)})
         if (info := optax.tree.get(state, "info")) is not None:
             # A search that fails reports infinite errors, and a state must be finite.
             state = optax.tree.set(state, info=jax.tree.map(jnp.nan_to_num, info))

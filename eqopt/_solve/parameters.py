@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._model.layers import as_reading
 from .._model.masks import Mask, picked
 from .._model.picks import overlaid
 from .._numerics.arrays import cast_like
@@ -18,6 +19,11 @@ from .dense import Vector, as_vector
 
 def _as_array(path: KeyPath, x: Any) -> Any:
     """A Python float is a parameter, unless it is a setting inside a Module."""
+    if isinstance(x, eqx.nn.State):
+        raise TypeError(
+            f"`model` has an `eqx.nn.State` at {quoted(path)}, which is no parameter. "
+            "Pass it in `args`."
+        )
     is_number = eqx.is_array_like(x) and np.ndim(x) == 0
     if is_number and jnp.issubdtype(jnp.result_type(x), jnp.integer):
         raise TypeError(
@@ -37,11 +43,12 @@ class Parameters:
 
     def __init__(self, model: PyTree, frozen: Mask = False):
         self._model = jax.tree.map_with_path(
-            _as_array, model, is_leaf=lambda x: isinstance(x, eqx.Module)
+            _as_array, model, is_leaf=lambda x: isinstance(x, eqx.Module | eqx.nn.State)
         )
         picks = picked(frozen, self._model)
         whole = {path for path, pick in picks.items() if pick is True}
         self._parts = {path: picks[path] for path in picks.keys() - whole}
+        whole |= as_reading(self._model).untrainable
         self.weights = each(jnp.asarray, without(trainable(self._model), whole))
         for path, x in leaves(self.weights).items():
             if x.dtype.itemsize < 4:

@@ -2,8 +2,17 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
+
+import equinox as eqx
+import jax.core
 
 ROWS = 30
+
+
+def is_known(x: Any) -> bool:
+    """Whether `x` has values to print, and is no tracer or mere shape."""
+    return eqx.is_array(x) and not isinstance(x, jax.core.Tracer)
 
 
 def table(

@@ -5,14 +5,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.trees import leaves, trainable
 from .._typing import PyTree
 from .parameters import elements
-from .report import table
+from .report import is_known, table
 from .stopping import Code
 
 _NAMES = "converged", "stalled", "non-finite", "unbounded", "max_steps"
@@ -58,7 +58,7 @@ class Reason(eqx.Module):
         return map(Reason, self.code)
 
     def __repr__(self) -> str:
-        if isinstance(self.code, jax.core.Tracer):
+        if not is_known(self.code):
             return eqx.tree_pformat(self)
         return str(np.array(_NAMES)[np.asarray(self.code)])
 
@@ -83,10 +83,10 @@ class Solution(eqx.Module):
 
     @property
     def converged(self) -> Bool[Array, "*fits"]:
-        return self.reason == "converged"
+        return self.reason.code == jnp.int32(Code.CONVERGED)
 
     def __repr__(self) -> str:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
+        if not (is_known(self.value) and is_known(self.reason.code)):
             return eqx.tree_pformat(self)
         codes = np.asarray(self.reason.code)
         if codes.ndim:

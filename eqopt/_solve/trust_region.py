@@ -175,15 +175,13 @@ class TrustRegion(eqx.Module):
         suspects = jnp.where(free & is_oblique, at.grad, 0)
         is_close = progress.is_close(steps.newton, self.rtol, eps) | ~suspects.any()
         probed = newton_along(last.w - at.w, at.grad, last.grad)
+        is_confirmed = state.is_probe & progress.is_close(probed, self.rtol, eps)
         ends = is_done | (is_stuck & is_close)
         restarts = (ends | state.is_probe) & is_stale
         code = first_of(
             (~at.is_finite, Code.NON_FINITE),
             (~norms.any() & (at.value > 0), Code.STALLED),
-            (
-                state.is_probe & progress.is_close(probed, self.rtol, eps),
-                Code.CONVERGED,
-            ),
+            (is_confirmed, Code.CONVERGED),
             (restarts, Code.RUNNING),
             (state.is_probe & ~last.is_finite, Code.NON_FINITE),
             (state.is_probe, Code.STALLED),

@@ -289,7 +289,9 @@ def test_a_run_fits_at_any_scale_of_the_loss_and_never_hides_a_nan(opt):
         np.testing.assert_allclose(found, expected, 1e-6, err_msg=str(factor))
 
 
-@pytest.mark.parametrize("matrix_free", [False, True])
+@pytest.mark.parametrize(
+    "matrix_free", [False, pytest.param(True, marks=pytest.mark.whole)]
+)
 def test_gauss_newton_takes_the_same_steps_in_any_units(matrix_free):
     loss = SumOfSquares(lambda p, units: decay.curve(p * units) - decay.Y)
     opt = GaussNewton(matrix_free=matrix_free)
@@ -372,3 +374,15 @@ def test_the_median_error_on_the_poisson_problem(solver, steps, bound, optimized
     starts = map(problem.start, range(5))
     ends = [eqopt.run(loss, w, SOLVERS[solver], steps=steps)[0] for w in starts]
     assert np.median([problem.error(w) for w in ends]) <= bound
+
+
+@pytest.mark.whole
+def test_estimated_column_norms_follow_the_units_too():
+    (loss, _, start), opt = curved(30, 12), GaussNewton(matrix_free=True)
+    scaled = SumOfSquares(lambda w, units: loss.residuals(w * units))
+    one, other = (
+        eqopt.run(scaled, start / units, opt, np.tile(units, (4, 1)))[0] * units
+        for units in (np.ones(12), np.geomspace(1e-6, 1e6, 12))
+    )
+    assert_close(one, other)
+    assert loss(one) < loss(start)

@@ -13,9 +13,10 @@ from tests.solve.known import only_forward
 
 pytestmark = pytest.mark.usefixtures("x64")
 BOUNDED = [GaussNewton(), LBFGS()]
+MATRIX_FREE = pytest.param(GaussNewton(matrix_free=True), marks=pytest.mark.whole)
 
 
-@pytest.mark.parametrize("solver", [*BOUNDED, GaussNewton(matrix_free=True)], ids=repr)
+@pytest.mark.parametrize("solver", [*BOUNDED, MATRIX_FREE], ids=repr)
 def test_random_boxes_give_scipys_minimum_and_are_never_left(solver):
     def residuals(w, a, y, lower, upper):
         jax.debug.callback(inside.append, jnp.all((lower <= w) & (w <= upper)))
@@ -54,6 +55,7 @@ def test_a_bound_is_any_prefix_and_the_report_says_which_are_met():
     ]
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("solver", BOUNDED, ids=repr)
 def test_a_loss_may_be_undefined_on_its_bound(solver):
     loss = SumOfSquares(lambda w: jnp.stack([jnp.log(w[0]) + 9, jnp.sqrt(w[1]) - 0.01]))
@@ -65,7 +67,14 @@ def central(fn, x, h=1e-4):
     return np.stack([(fn(x + d) - fn(x - d)) / (2 * h) for d in h * np.eye(len(x))], -1)
 
 
-@pytest.mark.parametrize("solver", [*BOUNDED, SSBroyden()], ids=repr)
+@pytest.mark.parametrize(
+    "solver",
+    [
+        BOUNDED[0],
+        *(pytest.param(x, marks=pytest.mark.whole) for x in (LBFGS(), SSBroyden())),
+    ],
+    ids=repr,
+)
 def test_derivatives_match_finite_differences_also_at_a_bound(solver):
     @jax.jit
     def fitted(x):
@@ -100,6 +109,7 @@ def test_a_second_derivative_and_a_fit_that_has_failed():
     assert_close(jax.jit(jax.hessian(lambda x: root(x)[0]))(2.0), -0.25)
 
 
+@pytest.mark.whole
 def test_the_derivative_of_a_large_fit():
     def total(x):
         return solve(lambda w: jnp.sum(jnp.exp(w) - x * w), jnp.zeros(1001)).model.sum()
@@ -108,6 +118,7 @@ def test_the_derivative_of_a_large_fit():
     assert_close(jax.grad(total)(x), 1 / x)
 
 
+@pytest.mark.whole
 def test_the_derivative_of_a_fit_that_has_only_forward_mode():
     def rate(truth):
         def residuals(k):
@@ -117,3 +128,8 @@ def test_the_derivative_of_a_fit_that_has_only_forward_mode():
 
     t = np.linspace(0, 1, 5)
     assert_close(jax.grad(rate)(1.5), 3)
+
+
+@pytest.mark.whole
+def test_a_minimum_does_not_depend_on_the_guess():
+    assert jax.grad(lambda w: solve(jnp.cosh, w).model)(1.0) == 0

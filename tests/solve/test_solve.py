@@ -14,10 +14,12 @@ from tests.solve import decay, known
 
 pytestmark = pytest.mark.usefixtures("x64")
 SOLVERS = [GaussNewton(), LBFGS(), SSBroyden()]
-LOSS = SumOfSquares(decay.residuals)
+# SSBroyden shares all but its matrix with LBFGS.
+TWO = [*SOLVERS[:2], pytest.param(SOLVERS[2], marks=pytest.mark.whole)]
+MATRIX_FREE = pytest.param(GaussNewton(matrix_free=True), marks=pytest.mark.whole)
 
 
-@pytest.mark.parametrize("solver", [*SOLVERS, GaussNewton(matrix_free=True)], ids=repr)
+@pytest.mark.parametrize("solver", [*SOLVERS, MATRIX_FREE], ids=repr)
 def test_no_unit_changes_the_fit_and_bad_data_are_no_fit(solver):
     loss = SumOfSquares(lambda p, u, k, y: k * decay.residuals(p * u, y))
 
@@ -55,6 +57,7 @@ MINIMA = known.PROBLEMS | {
 }
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
 def test_known_minima_are_found_and_called_converged(solver):
     branches = [known.as_branch(fn, start) for fn, start, *_ in MINIMA.values()]
@@ -83,7 +86,7 @@ def with_nan_gradient(w):
     return jnp.where(w > 5, jnp.sqrt(w - 5), w - 3)
 
 
-@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+@pytest.mark.parametrize("solver", TWO, ids=repr)
 def test_each_fit_of_a_batch_has_its_own_verdict(solver):
     cases = [
         (lambda w: jnp.exp(w) - 3, "converged"),
@@ -105,7 +108,7 @@ def test_each_fit_of_a_batch_has_its_own_verdict(solver):
     assert str(fits) == "5 fits: 1 converged, 2 stalled, 1 non-finite, 1 max_steps."
 
 
-@pytest.mark.parametrize("solver", SOLVERS[1:], ids=repr)
+@pytest.mark.parametrize("solver", TWO[1:], ids=repr)
 def test_the_verdicts_on_losses_that_are_no_squares(solver):
     cases = [
         (lambda w: -w[0] + w[1] ** 2, "unbounded"),
@@ -143,7 +146,7 @@ def test_a_failure_raises_with_its_reason_and_a_plateau_is_one():
         jax.block_until_ready(eqx.filter_jit(jax.vmap(fitted))(jnp.array([1, jnp.nan])))
 
 
-@pytest.mark.parametrize("solver", SOLVERS[:2], ids=repr)
+@pytest.mark.parametrize(("solver",), sampled([(x,) for x in SOLVERS], 1), ids=repr)
 def test_a_batch_takes_the_evaluations_of_its_slowest_fit(solver):
     def residuals(p, y):
         jax.debug.callback(lambda: calls.append(None))
@@ -160,7 +163,9 @@ def test_a_batch_takes_the_evaluations_of_its_slowest_fit(solver):
     assert len(calls) == fits.evaluations.max()
 
 
-@pytest.mark.parametrize("robust", ["huber", "soft_l1", "cauchy"])
+@pytest.mark.parametrize(
+    ("robust",), sampled([("huber",), ("soft_l1",), ("cauchy",)], 1)
+)
 def test_a_robust_loss_is_scipys(robust):
     y = decay.Y + 3 * (np.arange(30) % 9 == 4)
     loss = SumOfSquares(decay.residuals, robust=robust, scale=0.05)
@@ -176,7 +181,7 @@ def test_a_robust_loss_in_a_run_leaves_aux_alone():
     assert_close((w, history["aux"][0]), (0.5, 9))
 
 
-@pytest.mark.parametrize(("name",), sampled([(name,) for name in nist.PROBLEMS], 2))
+@pytest.mark.parametrize(("name",), sampled([(name,) for name in nist.PROBLEMS], 1))
 def test_nists_certified_values_and_standard_errors(name):
     problem, loss = nist.PROBLEMS[name], SumOfSquares(nist.residuals(name))
     for start in "start1", "start2":
@@ -206,6 +211,7 @@ def test_python_floats_are_fitted_and_the_report_names_them():
     assert f"  rest.0      {offset:.6g}" in str(fit) and "rest.1" not in str(fit)
 
 
+@pytest.mark.whole
 def test_complex_parameters_and_a_frozen_element():
     solver = eqopt.Freeze(LBFGS(), np.array([False, True]))
     fit = solve(lambda z: abs(z.prod() - 2j) ** 2, jnp.array([1 + 0j, 2]), solver)
@@ -239,7 +245,8 @@ def test_a_second_solve_sees_a_changed_variable_and_compiles_only_for_new_code(c
         (dict(solver=SSBroyden(), bounds=(0, 1)), "SSBroyden takes no `bounds`"),
         (dict(solver=SSBroyden(max_size=1)), "max_size"),
         (dict(bounds=(1, 0)), "above its upper bound"),
-        (dict(bounds=[(0, 1)] * 3), "a pair"),
+        (dict(bounds=[(0, 1)] * 2), "a list of pairs"),
+        (dict(model=(1.0, eqx.nn.State(None))), "State` at `1`"),
         (dict(bounds=(np.zeros(3), None)), r"shape \(3,\)"),
         (dict(bounds=({"a": 0}, None)), "`a`, which `model` lacks"),
         (dict(model=1j, bounds=(0, None)), "complex"),
