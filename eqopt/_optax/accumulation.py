@@ -43,7 +43,7 @@ def ended(
     update: Callable[[OptState], tuple[Updates, OptState]], state: OptState
 ) -> tuple[Updates, OptState]:
     """The updates and the state that end each open window. `update` passes zeros."""
-    olds = windows_in(state)
+    olds: list[Any] = windows_in(state)
 
     def run(steps: list[Any], accumulators: list[Any]) -> tuple[Updates, OptState]:
         parts = zip(olds, steps, accumulators, strict=True)
@@ -63,7 +63,8 @@ def ended(
         return run(steps, list(map(weighted, olds, steps, means)))
 
     def advance(carry: Any) -> tuple[list[Array], Array]:
-        steps, news = carry[0], windows_in(attempt(carry[0])[1])
+        steps = carry[0]
+        news: list[Any] = windows_in(attempt(steps)[1])
         parts = zip(olds, news, steps, strict=True)
         waits = [(old.mini_step > 0) & (new.mini_step > n) for old, new, n in parts]
         steps = [n + x.astype(n.dtype) for n, x in zip(steps, waits, strict=True)]

@@ -352,7 +352,7 @@ RULES = [
     ),
 ]
 
-WORDS = {
+WORDS: dict[Any, str] = {
     before: "before",
     ahead: "ahead of",
     outside: "outside",

@@ -17,7 +17,10 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+)
 from jaxtyping import Array
 
 from .._numerics.trees import leaves, quoted, swapped

@@ -16,7 +16,7 @@ def _sign_of(factor: Any) -> int | None:
     """That of a number, or of a schedule at a few steps, if it is known and fixed."""
     with jax.ensure_compile_time_eval():
         counts = (jnp.int32(n) for n in (0, 1, 100, 10_000, 1_000_000))
-        values = [*map(factor, counts)] if callable(factor) else [factor]
+        values: list[Any] = [*map(factor, counts)] if callable(factor) else [factor]
     if any(isinstance(x, jax.core.Tracer) or np.ndim(x) for x in values):
         return None
     signs = {1 if x > 0 else -1 for x in map(float, values) if x != 0}

@@ -68,7 +68,7 @@ class Monitor(AbstractWrapper[MonitorState]):
 
     every: Size = eqx.field(default=1, static=True)
 
-    reads_gradients: ClassVar[bool] = True
+    reads_gradients: ClassVar[bool] = True  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def init_state(
         self, inner_state: OptState, context: WrapperInitContext

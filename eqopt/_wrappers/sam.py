@@ -96,7 +96,7 @@ class SAM(AbstractWrapper[SAMState]):
     batch_axis_name: str | None = eqx.field(default=None, static=True)
 
     flattenable: ClassVar[bool] = True
-    reads_gradients: ClassVar[bool] = True
+    reads_gradients: ClassVar[bool] = True  # pyright: ignore[reportIncompatibleMethodOverride]
     _judges_loss: ClassVar[bool] = True
     owns_weights: ClassVar[bool] = True
 

@@ -74,7 +74,7 @@ class SkipSpikes(AbstractWrapper[SkipSpikesState]):
     sigmas: NonNegative = 6.0
 
     flattenable: ClassVar[bool] = True
-    reads_gradients: ClassVar[bool] = True
+    reads_gradients: ClassVar[bool] = True  # pyright: ignore[reportIncompatibleMethodOverride]
     _judges_loss: ClassVar[bool] = True
     guards: ClassVar[bool] = True
 

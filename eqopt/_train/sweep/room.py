@@ -10,7 +10,10 @@ from typing import Any
 
 import jax
 import jax.core
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+)
 
 _CPU_BYTES = 2**30  # far beyond its caches, a CPU gains nothing from more runs at once
 
