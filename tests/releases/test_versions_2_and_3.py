@@ -75,6 +75,18 @@ def test_only_the_leaves_that_are_read_anew_start_afresh(name, afresh, recwarn):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(w))
 
 
+@pytest.mark.parametrize("kind", [eqopt.Muon, eqopt.SOAP])
+def test_a_view_keeps_the_old_reading_and_the_whole_state(kind):
+    file, name = FOLDER / "version_2_flax.safetensors", kind.__name__
+    reread = eqopt.select.path("*.kernel") | eqopt.select.path("table")
+    views = {reread | eqopt.select.path("token"): eqopt.View(out_axes=-2)}
+    opt, w = kind(0.01, views=views), flax_names.model()
+    run = eqopt.load(file, {"model": w, "state": opt.init(w)}, prefix=name)
+    kept = [np.asarray(x).tobytes() for x in jax.tree.leaves(run)]
+    saved = [x for key, x in load_file(file).items() if key.startswith(f"{name}.")]
+    assert sorted(x.tobytes() for x in saved) == sorted(kept)
+
+
 def test_fit_knows_its_run_in_a_file_of_version_3(tmp_path):
     for file in FOLDER.glob("version_3_fit*"):
         shutil.copy(file, tmp_path)
