@@ -204,6 +204,7 @@ from ._wrappers.offload import Offload as Offload
 from ._wrappers.per_shard import PerShard as PerShard
 from ._wrappers.proximal import Proximal as Proximal
 from ._wrappers.radial_brake import RadialBrake as RadialBrake
+from ._wrappers.relative_steps import RelativeSteps as RelativeSteps
 from ._wrappers.sam import SAM as SAM
 from ._wrappers.schedule_free import ScheduleFree as ScheduleFree
 from ._wrappers.shard_state import ShardState as ShardState

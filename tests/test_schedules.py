@@ -107,6 +107,10 @@ TWINS = [
         schedules=[s.Linear(0.0, 1.0, 9), optax.constant_schedule(3.0), s.Cosine(1, 9)],
         boundaries=[5, 12],
     ),
+    (  # as Attention Is All You Need writes it
+        s.WarmupInverseSqrt(0.5, 4, 4),
+        lambda t: jnp.minimum(t.astype(float) ** -0.5, t.astype(float) * 4**-1.5),
+    ),
 ]
 
 # Each with its values at steps 0 to 3.

@@ -187,13 +187,13 @@ RULES = [
     ),
     Rule(
         Kind(
-            "`Cautious`, `CautiousWeightDecay`, `Hyperball`, `RadialBrake`, `Proximal`,"
-            " `ScheduleFree`, `EMANesterov`",
+            "`Cautious`, `CautiousWeightDecay`, `Hyperball`, `RadialBrake`, "
+            "`RelativeSteps`, `Proximal`, `ScheduleFree`, `EMANesterov`",
             "needs_step",
         ),
         reading,
         Kind(
-            "anything but an optimizer, the first four of these, `Freeze`, `Multiply`, "
+            "anything but an optimizer, the first five of these, `Freeze`, `Multiply`, "
             "`MuP`, `Stacked`, `WithLayout`, `PerShard`, `CompressState`, `Offload`, or"
             " a `Chain` or `Route` that ends in them",
             lambda x: not x.gives_step,

@@ -1,40 +1,106 @@
-"""One optimizer for any model, which needs no tuning."""
+"""One optimizer for any model, which needs no tuning.
 
+A learning rate usually has to be tuned because it has units. Here the units cancel.
+SOAP's direction does not depend on the scale of the loss, `ZClip` compares a gradient
+only with the recent ones, and `RelativeSteps` measures each step in its parameter's own
+size. What is left is the length of the run. Noisy steps add up as a random walk does,
+so the rate falls with the square root of their number.
+
+The constants were chosen with examples/benchmarks/race.py.
+"""
+
+import math
 from typing import Any
 
+import numpy as np
+
 from .._combinators.chain import Chain
+from .._fields.checked import NON_NEGATIVE, SOME_STEPS, Number
 from .._optimizers.adam import Adam
 from .._optimizers.matrix.soap import SOAP
 from .._transforms.zclip import ZClip
 from .._typing import checked
 from .._wrappers.apply_if_finite import ApplyIfFinite
-from .._wrappers.average import EMA
+from .._wrappers.cautious import CautiousWeightDecay
+from .._wrappers.relative_steps import RelativeSteps
+from .._wrappers.schedule_free import ScheduleFree
 from ..extend import AbstractOptimizer
-from ..schedules import WarmupConstant, WarmupStableDecay
+from ..schedules import WarmupInverseSqrt, WarmupStableDecay
+
+# A run that is much shorter than this gains nothing from a still higher rate.
+_SHORT_RUN = 200
+# Far below any gradient, and far above those whose squares underflow in float32.
+_EPS = 1e-15
+
+
+def _schedule(
+    steps: int | None, peak: Number | None
+) -> WarmupInverseSqrt | WarmupStableDecay:
+    if peak is None:
+        peak = float(f"{2 / math.sqrt((steps or 0) + _SHORT_RUN):.3g}")
+    if steps is None:
+        return WarmupInverseSqrt(peak, warmup_steps=10, timescale=_SHORT_RUN)
+    return WarmupStableDecay(peak, steps // 20, steps, round(0.6 * steps))
 
 
 @checked
 def default_recipe(
-    steps: int | None = None, *, learning_rate: Any = 0.01, weight_decay: Any = 0.01
+    steps: int | float | np.integer | None = None,
+    *,
+    learning_rate: Number | None = None,
+    weight_decay: Number = 0.05,
 ) -> AbstractOptimizer[Any]:
-    """An optimizer for any model, which needs no tuning.
+    """An optimizer for any model and any scale of loss, which needs no tuning.
+
+    It is `SOAP` for matrices and `Adam` for other parameters, with steps in proportion
+    to each parameter's size, a warm-up and a cooldown. It clips a gradient that is an
+    outlier, and skips one that is not finite. Print it to see the call that builds it.
+
+    A matrix starts to move on the second step. If the layout of a parameter cannot be
+    told from the model, `init` asks for `trace_layout`.
 
     Args:
-        steps: The length of the run. Without it, evaluate the model's `eval_params`.
-        learning_rate: The peak of the schedule.
-        weight_decay: Of the matrices.
+        steps: The number of optimizer steps in the run, after which the rate is 0.
+            Without it the recipe is `ScheduleFree`: stop at any time, and evaluate the
+            weights that `eval_params` gives.
+        learning_rate: The peak rate, as a fraction of each parameter's size, so it is
+            not comparable to Adam's. By default it is `2 / sqrt(steps + 200)`. To
+            fine-tune a pretrained model, pass a quarter of that or less.
+        weight_decay: Of the matrices, where the step shrinks a weight anyway.
+
+    Examples:
+        >>> import jax.numpy as jnp, eqopt
+        >>> def loss(w):
+        ...     return jnp.sum((w - 1000) ** 2)
+        >>> opt = eqopt.default_recipe(500)
+        >>> w, _, _ = eqopt.run(loss, jnp.zeros(2), opt, steps=500)
+        >>> print(w.round(-1))
+        [1000. 1000.]
     """
-    if steps is None:
-        rate = WarmupConstant(0.0, learning_rate, 20)
-    else:
-        rate = WarmupStableDecay(learning_rate, steps // 20, steps, round(0.6 * steps))
+    if steps is not None and steps not in SOME_STEPS:
+        raise ValueError(
+            f"default_recipe: `steps` must be {SOME_STEPS}, but got {steps}. Leave it "
+            "out if the length of the run is not known."
+        )
+    if isinstance(learning_rate, int | float) and learning_rate not in NON_NEGATIVE:
+        raise ValueError(
+            f"default_recipe: `learning_rate` must be {NON_NEGATIVE}, but got "
+            f"{learning_rate}."
+        )
+    rate = _schedule(None if steps is None else int(steps), learning_rate)
+    b1 = 0.0 if steps is None else 0.8  # ScheduleFree takes the place of momentum
+    # Adam decays nothing. It has the value so that `replace` finds only one.
+    shared: dict[str, Any] = dict(b1=b1, b2=0.99, eps=_EPS, weight_decay=weight_decay)
     soap = SOAP(
         rate,
-        b1=0.9,
-        weight_decay=weight_decay,
+        **shared,
+        shampoo_beta=0.95,
         precondition_every=4,
-        max_precond_dim=2048,
-        fallback=Adam(rate, b2=0.95),
+        max_precond_dim=1024,
+        fallback=Adam(rate, **shared, mask=False),
     )
-    opt = Chain(ZClip(max_norm=None), soap)
-    return ApplyIfFinite(EMA(opt, 0.98) if steps is None else opt)
+    # SOAP's direction can spike where its mean square is only rounding noise.
+    opt = CautiousWeightDecay(RelativeSteps(soap, max_rms=2.0))
+    if steps is None:
+        opt = ScheduleFree(opt)
+    return ApplyIfFinite(Chain(ZClip(max_norm=None), opt))

@@ -21,6 +21,7 @@ _LEVELS: dict[type, tuple[str, ...]] = {
     s.OneCycle: ("peak_value",),
     s.WarmupConstant: ("peak_value", "init_value"),
     s.WarmupCosine: ("peak", "init_value", "end_value"),
+    s.WarmupInverseSqrt: ("peak",),
     s.WarmupStableDecay: ("peak", "init_value", "end_value"),
 }
 _DENSE, _LAST = 2**16, 2**31 - 1

@@ -47,7 +47,7 @@ class ZClipState(AbstractCountedState):
 class ZClip(AbstractTransform[ZClipState]):
     r"""Clip a gradient whose global norm $n$ is an outlier among the recent ones.
 
-    $$z = \frac{n - \mu}{\sigma + 10^{-6}}, \qquad
+    $$z = \frac{n - \mu}{\sigma}, \qquad
     c = \mu + \frac{\tau^2 \sigma}{z} \text{ if } z > \tau \text{, else } n$$
 
     The gradient is clipped to the norm $c$, or to `max_norm` if that is less, and $\mu$
@@ -93,7 +93,7 @@ class ZClip(AbstractTransform[ZClipState]):
             return grads, state
         size, deviation = norm(grads), sqrt(state.variance)
         is_warm = state.recorded >= self.warmup_steps
-        z = (size - state.mean) / (deviation + 1e-6)
+        z = divide(size - state.mean, deviation)
         pulled = state.mean + divide(self.threshold**2 * deviation, z)
         # With no spread, as after gradients of zero, it would hold the mean for good.
         c = jnp.where(is_warm & (z > self.threshold) & (deviation > 0), pulled, size)

@@ -6,6 +6,7 @@ of zero steps is over as soon as it begins.
 
 from ._base import Product
 from ._curves import Constant, Cosine, Exponential, Linear, Polynomial
+from ._inverse_sqrt import WarmupInverseSqrt
 from ._joined import Join, Piecewise, Restarts
 from ._warmup import OneCycle, WarmupConstant, WarmupCosine, WarmupStableDecay
 
@@ -22,5 +23,6 @@ __all__ = [
     "Restarts",
     "WarmupConstant",
     "WarmupCosine",
+    "WarmupInverseSqrt",
     "WarmupStableDecay",
 ]

@@ -388,3 +388,19 @@ class RadialBrake(Revising):
         radius, moved = size(w) - rate * np.vdot(u, w) / size(w), w - rate * u
         moved = radius * moved / size(moved) * (1 - rate * 0.025 * (u * w > 0))
         return (w - moved) / rate, rate, 0
+
+
+class RelativeSteps(Revising):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.first = {}
+
+    def by_layer(self, name, w, g, u, rate, decay):
+        axes = tuple(range(name in self.stacks, w.ndim))
+        first = self.first.setdefault(name, w)
+        mean = first.mean(axes, keepdims=True)
+        origin = mean * (mean.size < w.size)
+        now, then = (
+            np.sqrt(((x - origin) ** 2).mean(axes, keepdims=True)) for x in (w, first)
+        )
+        return u * np.maximum(now, np.maximum(then, abs(origin) / 10)), rate, decay

@@ -47,6 +47,7 @@ NEEDING_LEAVES = {
     "Multiply",
     "Proximal",
     "RadialBrake",
+    "RelativeSteps",
     "ShardState",
     "Stacked",
 }

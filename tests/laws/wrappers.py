@@ -93,6 +93,7 @@ WRAPPERS = {
     "PerShard": (eqopt.PerShard, meanings.Same),
     "Proximal": (given(eqopt.Proximal, shrunk), meanings.Proximal),
     "RadialBrake": (eqopt.RadialBrake, meanings.RadialBrake),
+    "RelativeSteps": (eqopt.RelativeSteps, meanings.RelativeSteps),
     "RoundToNearest": (eqopt.RoundToNearest, meanings.Same),
     "SAM": (eqopt.SAM, meanings.SAM),
     "ScheduleFree": (eqopt.ScheduleFree, meanings.ScheduleFree),
@@ -102,7 +103,13 @@ WRAPPERS = {
     "StochasticRounding": (eqopt.StochasticRounding, meanings.Same),
 }
 WRITES = {"Kahan", "MasterWeights", "StochasticRounding"}
-REVISING = {"Cautious", "CautiousWeightDecay", "Hyperball", "RadialBrake"}
+REVISING = {
+    "Cautious",
+    "CautiousWeightDecay",
+    "Hyperball",
+    "RadialBrake",
+    "RelativeSteps",
+}
 PASSING_STEPS = {
     "clipped",
     "CompressState",

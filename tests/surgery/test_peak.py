@@ -16,6 +16,7 @@ SCHEDULES = [
     s.OneCycle(30, 2.0),
     s.WarmupConstant(0.5, 2.0, 5),
     s.WarmupCosine(2.0, 5, 30, end_value=0.2),
+    s.WarmupInverseSqrt(2.0, 5, 10),
     s.WarmupStableDecay(2.0, 5, 30, 10),
     s.Linear(0.0, 2.0, 10),
     s.Piecewise(1.0, {5: 2.0, 20: 0.1}),

@@ -52,7 +52,7 @@ def test_zclip_pulls_in_outliers(max_norm, x64):
     finite = norms[np.isfinite(norms)]
     mean, variance, expected = finite[:10].mean(), finite[:10].var(), list(finite[:10])
     for n in finite[10:]:
-        z = (n - mean) / (np.sqrt(variance) + 1e-6)
+        z = (n - mean) / np.sqrt(variance)
         expected.append(c := mean + 2.5**2 * np.sqrt(variance) / z if z > 2.5 else n)
         mean = 0.97 * mean + 0.03 * c
         variance = 0.97 * variance + 0.03 * (c - mean) ** 2
