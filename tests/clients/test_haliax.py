@@ -68,7 +68,8 @@ def build(w):
             hax.nn.Linear.init(Embed, Vocab, key=KEY, use_bias=False),
         )
     )
-    blocks = map(nets.with_heads(w).get, "norm q q_bias k v out up down".split())
+    names = "norm", "q", "q_bias", "k", "v", "out", "up", "down"
+    blocks = map(nets.with_heads(w).get, names)
     arrays = map(jnp.asarray, [w["embed"], *blocks, w["head"]])
     return jax.tree.structure(like).unflatten(arrays)
 
