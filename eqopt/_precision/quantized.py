@@ -10,8 +10,8 @@ class Quantized(AbstractEncoded):
     """An array kept as small integers, with a scale for each group of them.
 
     Attributes:
-        codes: Shaped like the array. With four `bits`, two neighbours along `axis` share
-            a byte, the first in its low half.
+        codes: Shaped like the array. With four `bits`, two neighbours along `axis`
+            share a byte, the first in its low half.
         scales: Shaped like the array, but with one entry for each `group_size` along
             `axis`. A negative scale marks a group whose codes have signs.
     """

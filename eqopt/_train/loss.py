@@ -185,8 +185,9 @@ class BatchLoss(eqx.Module):
         loose = any(map(is_layers, jax.tree.leaves(self.inputs, is_layers)))
         if self.loss.per_example and (loose or self.layers is not None):
             raise ValueError(
-                "`per_example` cannot be used with an `eqx.nn.State` or with NNX variables, "
-                "which mix the examples. Use a layer without one, such as `GroupNorm`."
+                "`per_example` cannot be used with an `eqx.nn.State` or with NNX "
+                "variables, which mix the examples. Use a layer without one, such as "
+                "`GroupNorm`."
             )
         if self.loss.microbatches > 1 and loose:
             raise ValueError(

@@ -158,7 +158,7 @@ class BothSides(Gate):
         pred: Any,
         if_true: Callable[[], PyTree],
         if_false: Callable[[PyTree], PyTree],
-        is_guard: bool,
+        usually: bool,
     ) -> PyTree:
         new = if_true()
         old = if_false(new)

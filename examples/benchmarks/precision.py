@@ -7,8 +7,8 @@ import eqopt
 import harness
 
 
-def compressed(state_dtype):
-    return lambda opt: eqopt.CompressState(opt, state_dtype)
+def rounded(state_dtype):
+    return lambda opt: eqopt.StochasticRounding(eqopt.CompressState(opt, state_dtype))
 
 
 def loss_scaled(opt):
@@ -23,9 +23,9 @@ SCHEMES = {
     "MasterWeights": (jnp.bfloat16, eqopt.MasterWeights),
     "Kahan": (jnp.bfloat16, eqopt.Kahan),
     "StochasticRounding": (jnp.bfloat16, eqopt.StochasticRounding),
-    "bfloat16 state": (jnp.bfloat16, compressed("bfloat16")),
-    "int8 state": (jnp.bfloat16, compressed("int8")),
-    "int4 state": (jnp.bfloat16, compressed("int4")),
+    "bfloat16 state": (jnp.bfloat16, rounded("bfloat16")),
+    "int8 state": (jnp.bfloat16, rounded("int8")),
+    "int4 state": (jnp.bfloat16, lambda opt: eqopt.CompressState(opt, "int4")),
     "float16, LossScale": (jnp.float16, loss_scaled),
 }
 RIVALS = {
