@@ -51,10 +51,11 @@ def _dtype_name(dtype: Any) -> Any:
 
 
 class CompressState(AbstractAround[CompressedState]):
-    r"""Keep the large, weight-shaped arrays of `inner`'s state in 16, 8 or 4 bits.
+    r"""Quantize the optimizer state to 16, 8 or 4 bits, as in 8-bit Adam.
 
-    Each stage reads its state as float32, steps with the unrounded values, and rounds
-    what it stores at random, so that a slowly decaying average still decays. Counts,
+    The large, parameter-shaped arrays in the state of `inner` are compressed. Each
+    stage reads its state as float32, steps with the unrounded values, and rounds what
+    it stores stochastically, so that a slowly decaying average still decays. Counts,
     factors, preconditioners, copies of the weights, complex arrays and fields that are
     declared `Precise` stay as they are.
 
@@ -73,11 +74,12 @@ class CompressState(AbstractAround[CompressedState]):
         dtype: `"bfloat16"`, `"int8"` or `"int4"`.
         group_size: How many values share a scale in int8 and int4.
         min_size: Arrays with fewer elements are not compressed.
-        seed: Used unless `init` is given a `key`.
+        seed: The seed of the stochastic rounding, used unless `init` is given a `key`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.CompressState(eqopt.AdamW(1e-3), "int8"), jnp.ones((64, 64))
+        >>> opt = eqopt.CompressState(eqopt.AdamW(1e-3), "int8")
+        >>> w = jnp.ones((64, 64))
         >>> sum(x.nbytes for x in jax.tree.leaves(opt.init(w).inner_state.mu)) / w.size
         1.0625
     """

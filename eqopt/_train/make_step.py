@@ -94,8 +94,8 @@ def make_step(
 
     It does not differentiate frozen leaves, conjugates complex gradients, and passes
     `value`, `grad`, `value_fn` and `aux` to the stages that want them. With a
-    `LossScale` it differentiates the scaled loss, but those and its own result are
-    unscaled.
+    `LossScale` it differentiates the scaled loss, but those arguments and the returned
+    loss are unscaled.
 
     For a stage that combines several losses, such as `ConFIG`, `loss` returns a vector,
     and so does the step. The stages' `value` is then its sum.
@@ -107,12 +107,13 @@ def make_step(
         loss: `loss(model, *args, **kwargs)`, which gets the step's other arguments.
         opt: An optimizer or an Optax transformation.
         has_aux: Whether `loss` returns `(value, aux)`. The step then returns that pair.
-        microbatches: How many pieces to take the gradient in, one after another. Each
-            array among the arguments is split along its leading axis, and each key
-            into new keys. A floating-point scalar in `aux` is averaged as the loss is,
-            and any other array is stacked.
-        weight: `weight(*args)` is a microbatch's share in the mean, such as its number
-            of tokens. A `MultiSteps` gets the whole batch's.
+        microbatches: Gradient accumulation within one step: the number of microbatches
+            to split the batch into, which run one after another. Each array among the
+            arguments is split along its leading axis, and each key into new keys. A
+            floating-point scalar in `aux` is averaged as the loss is, and any other
+            array is stacked.
+        weight: `weight(*args)` is a microbatch's weight in the mean, such as its number
+            of tokens. A `MultiSteps` gets the whole batch's weight.
         per_example: Whether `loss` takes one example, and `opt` gets a gradient for
             each, as DP-SGD does. The step returns the mean loss, and `aux` stacked.
         in_backward: Whether to step each layer of a `Layerwise` loss as soon as its
@@ -123,7 +124,7 @@ def make_step(
             gives the ids that `loss` looks up. Only those rows of the table and of its
             state are read and stepped, as by PyTorch's `SparseAdam`.
         donate: Whether the step reuses the memory of `model` and `state`, so that only
-            the ones that it returns are valid.
+            the returned model and state are valid.
         extra: Which of the step's keyword arguments go to the stages and not to `loss`.
             They replace the step's own, such as `value`.
 
@@ -131,7 +132,8 @@ def make_step(
         >>> import jax.numpy as jnp, eqopt
         >>> def loss(w, targets):
         ...     return jnp.mean((w - targets) ** 2)
-        >>> opt, w = eqopt.SGD(0.25), jnp.zeros(())
+        >>> opt = eqopt.SGD(0.25)
+        >>> w = jnp.zeros(())
         >>> step = eqopt.make_step(loss, opt, microbatches=2)
         >>> w, state, value = step(w, opt.init(w), jnp.array([1.0, 3.0]))
         >>> print(w, value)

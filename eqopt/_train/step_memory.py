@@ -37,7 +37,7 @@ class StepMemory:
 
     @property
     def peak(self) -> int:
-        """The sum of the three, which must fit."""
+        """The sum of the three, which must fit in the device's memory."""
         return self.weights + self.state + self.temporary
 
     def __str__(self) -> str:
@@ -106,11 +106,11 @@ def step_memory(
             `jax.ShapeDtypeStruct`, as `eqx.filter_eval_shape` gives, with a `sharding`.
         *args: The loss's other arguments, such as a batch.
         has_aux: As for `make_step`.
-        microbatches: Likewise.
-        weight: Likewise.
-        per_example: Likewise.
-        in_backward: Likewise.
-        rows: Likewise.
+        microbatches: As for `make_step`.
+        weight: As for `make_step`.
+        per_example: As for `make_step`.
+        in_backward: As for `make_step`.
+        rows: As for `make_step`.
         **kwargs: The loss's keyword arguments, such as `key`.
 
     Examples:

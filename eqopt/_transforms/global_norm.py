@@ -23,7 +23,7 @@ class ClipByGlobalNormState(AbstractCountedState):
 
 
 class ClipByGlobalNorm(AbstractTransform[ClipByGlobalNormState]):
-    r"""Scale the gradients so that the norm of all of them is at most `max_norm`.
+    r"""Gradient clipping: scale gradients to a global norm of at most `max_norm`.
 
     $$g \leftarrow g \min(1, c / \|g\|)$$
 
@@ -31,11 +31,13 @@ class ClipByGlobalNorm(AbstractTransform[ClipByGlobalNormState]):
     arXiv 1211.5063.
 
     Args:
-        max_norm: $c$. The norm before clipping is `grad_norm` in `metrics`.
+        max_norm: The largest global norm, $c$. `metrics` reports the norm before
+            clipping as `grad_norm`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, g = eqopt.ClipByGlobalNorm(5.0), jnp.array([6.0, 8.0])
+        >>> opt = eqopt.ClipByGlobalNorm(5.0)
+        >>> g = jnp.array([6.0, 8.0])
         >>> g, state = opt.update(g, opt.init(g))
         >>> print(g, state.grad_norm)
         [3. 4.] 10.0

@@ -35,7 +35,7 @@ class MonitorState(AbstractCountedState):
 
 @jax.jit  # so that it is traced once for each shape
 def _norms(old: Array, x: Array | None) -> Array:
-    """The norm over the axes that `old` lacks, free of overflow. A hole has 0."""
+    """The norm over the axes that `old` lacks, free of overflow. `None` gives 0."""
     if x is None:
         return jnp.zeros_like(old)
     x, axes = jnp.abs(widen(lax.stop_gradient(x))), tuple(range(old.ndim, x.ndim))
@@ -46,21 +46,23 @@ def _norms(old: Array, x: Array | None) -> Array:
 
 
 class Monitor(AbstractWrapper[MonitorState]):
-    """Add the norms of each leaf's gradient, update and weight to `metrics`.
+    """Log each parameter's gradient norm, update norm and weight norm in `metrics`.
 
     Their keys are `monitor/grad_norm/PATH`, `monitor/update_norm/PATH` and
-    `monitor/weight_norm/PATH`. A leaf of stacked layers has a norm for each layer. The
-    weight is the one before the step, and the update is how far the step moved it.
-    Leaves that `inner` freezes are left out. Inside a `MultiSteps` it sees whole
-    windows, and outside single calls.
+    `monitor/weight_norm/PATH`. A parameter that holds stacked layers has a norm for
+    each layer. The weight is the one before the step, and the update is how far the
+    step moved it. Parameters that `inner` freezes are left out. Inside `MultiSteps`,
+    `Monitor` sees the accumulated gradient; outside, it sees each microbatch's.
 
     Args:
         inner: An optimizer or an Optax transformation.
-        every: The norms are renewed at the first step, and at each multiple of this.
+        every: How often to compute the norms: at the first step, and at each multiple
+            of this number.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
-        >>> opt, w = eqopt.Monitor(eqopt.SGD(0.5)), {"a": jnp.array([3.0, 4.0])}
+        >>> opt = eqopt.Monitor(eqopt.SGD(0.5))
+        >>> w = {"a": jnp.array([3.0, 4.0])}
         >>> w, state = opt.step(w, w, opt.init(w))
         >>> print(eqopt.metrics(opt, state)["monitor/update_norm/a"])
         2.5
