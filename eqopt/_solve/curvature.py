@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
     s: Float[Array, "memory n"]
     y: Float[Array, "memory n"]
     scale: Vector
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
     @classmethod
     def diagonal(cls, solver: LBFGS, scale: Vector) -> "Pairs":
@@ -43,12 +43,12 @@ class Pairs(NamedTuple):
         kept = 1 - (s / scale / length(s / scale)) ** 2
         diagonal = kept + (y * scale / length(y * scale)) ** 2
         scale *= lax.rsqrt(jnp.maximum(diagonal, jnp.finfo(s.dtype).eps ** 0.5))
-        i = self.count % len(self.s)
+        i = self.steps % len(self.s)
         return Pairs(
             self.s.at[i].set(s),
             self.y.at[i].set(y),
             _sized(scale, s, y),
-            self.count + 1,
+            self.steps + 1,
         )
 
     def times(self, grad: Vector, free: Array) -> Vector:
@@ -59,12 +59,12 @@ class Pairs(NamedTuple):
         curvatures = jnp.sum(s * y, 1)
         least = jnp.finfo(s.dtype).eps * length(s.T) * length(y.T)
         rho = divide(1, jnp.where(curvatures > least, curvatures, 0))
-        newest = (self.count - 1) % len(s)
+        newest = (self.steps - 1) % len(s)
         factor = jnp.where(
             rho[newest] > 0, curvatures[newest] / jnp.sum(y[newest] ** 2), 1
         )
         pull = jnp.where(free, grad * self.scale, 0)
-        return self.scale * two_loops(pull, s, y, rho, factor, self.count)
+        return self.scale * two_loops(pull, s, y, rho, factor, self.steps)
 
 
 class Root(NamedTuple):

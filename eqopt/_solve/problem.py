@@ -87,12 +87,13 @@ class Problem(eqx.Module):
 
         def fn(w: Vector) -> Array:
             model = parameters.model_at(w)
-            if is_squares:
+            if isinstance(loss, SumOfSquares):
                 check_residuals(result := loss.residuals(model, *args))
+                flat = as_vector(loss._softened(result))[0]
             else:
-                _check_value(result := loss(model, *args))
+                flat = result = loss(model, *args)
+                _check_value(result)
             dtypes.extend(x.dtype for x in jax.tree.leaves(result))
-            flat = as_vector(loss._softened(result))[0] if is_squares else result
             return flat.astype(w.dtype)
 
         traced = _Traced(fn, parameters.start)

@@ -68,9 +68,8 @@ def _minimum(
 
     problem = method.problem
     start = problem.clip(start)
-    end = lax.while_loop(
-        goes_on, lambda x: method.advance(x), method.start(start)
-    ).progress
+    first: Any = method.start(start)
+    end = lax.while_loop(goes_on, lambda x: method.advance(x), first).progress
     w, value, grad = end.at
     code = jnp.where(end.code == Code.RUNNING, jnp.int32(Code.MAX_STEPS), end.code)
     if not problem.is_squares:
