@@ -31,7 +31,7 @@ class Network(eqx.Module):
         return self.layers[-1](x)
 
     def __call__(self, x: Float[Array, " features"]) -> Float[Array, ""]:
-        # The model's own part in muP: the head's input is divided by the growth in width.
+        # The model's part in muP: the head's input is divided by the growth in width.
         features = jnp.tanh(self.hidden(x)) * BASE_WIDTH / self.head.size
         return (self.head @ features)[0]
 

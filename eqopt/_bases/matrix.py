@@ -80,8 +80,8 @@ class Matrix(NamedTuple):
 def refreshed(is_due: Bool[Array, ""], compute: Callable[[], Tree], old: Tree) -> Tree:
     """For use in a rule: `compute()` if it is due and comes out finite, or else `old`.
 
-    The branch is taken for a whole stack, and a whole sweep, at once, since a `cond` for each of its
-    matrices would turn into computing both sides.
+    The branch is taken for a whole stack, and a whole sweep, at once. A `cond` for each
+    matrix would turn into computing both sides.
     """
 
     def attempt() -> Tree:
@@ -331,7 +331,7 @@ def _solve_leaves(
     views: dict[KeyPath, Layout],
     works: dict[KeyPath, _Work],
 ) -> dict[KeyPath, tuple[Array, State]]:
-    """Each leaf's direction and summaries. Matrices of one shape are solved together."""
+    """Each leaf's direction and summaries. Matrices of one shape run together."""
     groups, solved = defaultdict(dict), defaultdict(dict)
     for path, work in works.items():
         parts = zip(views[path].parts(), _parts_of(work, views[path]), strict=True)

@@ -39,7 +39,7 @@ State = TypeVar("State")
 
 
 def _transposed(x: Any, order: Axes) -> Any:
-    """`x` broadcasts against the weight, or holds a gradient for each of some losses."""
+    """`x` broadcasts against the weight, or holds one gradient for each loss."""
     if jnp.ndim(x) == 0:
         return x
     n = max(x.ndim - len(order), 0)
@@ -98,7 +98,7 @@ class _Move:
 
 
 class AbstractReader(AbstractAround[State]):
-    """A wrapper that only tells `inner` more about the model. The state is `inner`'s."""
+    """A wrapper that only tells `inner` more about the model, and adds no state."""
 
     inner: AbstractOptimizer[Any] = eqx.field(converter=as_optimizer)
 

@@ -203,8 +203,8 @@ class MuP(AbstractMultiplier):
         untraced = [path for path, reading in narrow.items() if reading.traced is None]
         if len(untraced) > 1:
             raise ValueError(
-                f"MuP cannot tell which of {', '.join(map(quoted, untraced[:4]))} is the "
-                "output head, since each has inputs that grow and outputs that do not. "
+                f"MuP cannot tell which of {', '.join(map(quoted, untraced[:4]))} is "
+                "the output head: each has inputs that grow and outputs that do not. "
                 f"Name it with `heads=select.path(...)`, or trace the loss: {TRACE_IT}."
             )
         return {*untraced, *(p for p, x in narrow.items() if x.places[p].is_head)}

@@ -1,5 +1,6 @@
 """What one array is in its model, and what its name and its shape say about that."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -60,10 +61,13 @@ def is_from(library: str, node: Any, *names: str) -> bool:
 
     eqopt depends on none of the libraries whose models it reads.
     """
-    return any(
-        x.__name__ in names and x.__module__.partition(".")[0] == library
-        for x in type(node).__mro__
-    )
+    return not _classes(type(node), library).isdisjoint(names)
+
+
+@functools.lru_cache(1024)
+def _classes(cls: type, library: str) -> frozenset[str]:
+    own = (x for x in cls.__mro__ if x.__module__.partition(".")[0] == library)
+    return frozenset(x.__name__ for x in own)
 
 
 def unboxed(path: KeyPath, nodes: Mapping[KeyPath, Any]) -> KeyPath:

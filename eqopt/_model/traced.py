@@ -71,8 +71,8 @@ class TracedLayout:
                 )
                 has = f"{entry.ndim} axes there" if entry else f"other leaves{like}"
                 raise ValueError(
-                    f"The layout is not that of this model, which has {quoted(path)} of "
-                    f"shape {weight.shape}: the traced one had {has}. Give "
+                    f"The layout is not that of this model, which has {quoted(path)} "
+                    f"of shape {weight.shape}: the traced one had {has}. Give "
                     "`trace_layout` the same tree as the optimizer."
                 )
             found[path] = entry.finding

@@ -12,9 +12,9 @@ axes now lie. The trail ends in a `Use`:
 
 `uses.py` weighs each weight's uses. Two more facts travel with the activations. To find
 the heads, a value knows the last matrices that it came through. And its axes keep the
-labels of the weights' axes that they came from, because in `einsum("td,edf->tef", x, w)`
-only a later matrix, with `e` as a batch axis, shows that `e` counts experts and not the
-heads of an attention layer.
+labels of the weights' axes that they came from. In `einsum("td,edf->tef", x, w)`, only
+a later matrix with `e` as a batch axis shows that `e` counts experts, and not the heads
+of an attention layer.
 
 Primitives are known by name and sub-programs by their shapes, since both their objects
 and their parameters change from one JAX to the next.
@@ -34,16 +34,16 @@ from .axes import Factor, Label, Origins, Shape
 from .uses import Evidence, Finding, Use, findings
 
 _ELEMENTWISE = frozenset(
-    "add add_any sub mul div rem pow max min atan2 nextafter complex clamp select_n "
-    "eq ne lt le gt ge and or xor".split()
+    """add add_any sub mul div rem pow max min atan2 nextafter complex clamp
+    select_n eq ne lt le gt ge and or xor""".split()
 )
 _REDUCING = frozenset(
-    "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax "
-    "argmin".split()
+    """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax
+    argmin""".split()
 )
 _REARRANGING = frozenset(
-    "transpose reshape broadcast_in_dim squeeze unstack tile slice split pad "
-    "all_gather reduce_window_sum reduce_window_max reduce_window_min".split()
+    """transpose reshape broadcast_in_dim squeeze unstack tile slice split pad
+    all_gather reduce_window_sum reduce_window_max reduce_window_min""".split()
 )
 _NONE = frozenset[int]()
 
@@ -212,6 +212,8 @@ class _Walk:
 
     def stretched(self, value: _Value, shape: Shape) -> _Value:
         """An operand that is a scalar, or has axes of size 1, in the result's shape."""
+        if tuple(map(ax.size_of, value.origins)) == shape:
+            return value
         return self.rearranged(
             value, shape, lambda x: ax.broadcast(x, shape, range(len(x)))
         )
@@ -359,7 +361,7 @@ class _Walk:
             used = self.multiplied(left, first) | self.multiplied(right, second)
             return self.applied(origins, (left, right), used)
 
-        # A product of weights is a weight, whose own use will say which factor is first.
+        # A product of weights is a weight, whose use will say which factor is first.
         trails = {}
         for side, weights, other in (left, first, rhs), (right, second, lhs):
             beside = tuple((Factor(ax.size_of(x), ax.JOINED),) for x in other.origins)

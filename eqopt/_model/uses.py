@@ -77,7 +77,7 @@ class Evidence:
         """The axes along which an index chooses one of several matrices."""
         found = _union(use.indexed | use.gathered for use in self.products)
         found -= _union(self.sides)
-        # A reshape drops any axis of size 1, as it does the window of a 1x1 convolution.
+        # A reshape drops any axis of size 1, such as a 1x1 convolution's window.
         return frozenset(axis for axis in found if self.shape[axis] > 1 or axis == 0)
 
     def finding(self, lengths: set[int], paired: set[int], is_last: bool) -> Finding:

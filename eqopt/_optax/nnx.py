@@ -1,9 +1,9 @@
 """Keeping a state whole under Flax's `nnx.Optimizer`.
 
 That class calls `init` on weights that are boxed in `Variable`s, so each weight's entry
-of the state is in a box too. It calls `update` on bare trees, and writes the result back
-into the boxes. But it takes apart any entry that is more than one array, such as SOAP's
-pair of factors or an 8-bit moment, unless that entry comes back boxed.
+of the state is in a box too. It calls `update` on bare trees, and writes the result
+back into the boxes. But it takes apart any entry that is more than one array, such as
+SOAP's pair of factors or an 8-bit moment, unless that entry comes back boxed.
 
 `update` cannot see whether the state it gets had boxes. So `init` leaves a mark that
 has no leaves and changes nothing else: an empty dict as `start`, in place of `None`.

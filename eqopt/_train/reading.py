@@ -212,6 +212,6 @@ def _misread(name: str, old: Visit, new: Visit, path: KeyPath) -> ValueError:
     )
     return ValueError(
         f"{name} would take a wrong step for {quoted(path)}, of shape "
-        f"{old.model.weights[path].shape}. It is read as {_in_words(old, path)}, but the "
-        f"loss uses it as {_in_words(new, path)}. {advice}"
+        f"{old.model.weights[path].shape}. It is read as {_in_words(old, path)}, but "
+        f"the loss uses it as {_in_words(new, path)}. {advice}"
     )
