@@ -29,7 +29,8 @@ from ..schedules import WarmupInverseSqrt, WarmupStableDecay
 
 # A run that is much shorter than this gains nothing from a still higher rate.
 _SHORT_RUN = 200
-# Far below any gradient, and far above those whose squares underflow in float32.
+# Far below any gradient, and far above those whose squares underflow in float32. So
+# small an epsilon lets SOAP's direction spike, and `RelativeSteps` clips the spikes.
 _EPS = 1e-15
 
 
@@ -99,8 +100,7 @@ def default_recipe(
         max_precond_dim=1024,
         fallback=Adam(rate, **shared, mask=False),
     )
-    # SOAP's direction can spike where its mean square is only rounding noise.
-    opt = CautiousWeightDecay(RelativeSteps(soap, max_rms=2.0))
+    opt = CautiousWeightDecay(RelativeSteps(soap))
     if steps is None:
         opt = ScheduleFree(opt)
     return ApplyIfFinite(Chain(ZClip(max_norm=None), opt))

@@ -67,10 +67,8 @@ def _scaled(
     origin, least = rarely(is_new, measure, kept)
     size = by_layer(lambda w, c: _rms(w - cast_like(c, w)), layout)(weight, origin)
     factor = jnp.maximum(cast_like(size, least), least)
-    if limit is not None:
-        excess = by_layer(_rms, layout)(step.direction) / limit
-        factor /= jnp.maximum(cast_like(excess, factor), 1)
-    factor = lined_up(factor, weight.ndim)
+    excess = by_layer(_rms, layout)(step.direction) / limit
+    factor = lined_up(factor / jnp.maximum(cast_like(excess, factor), 1), weight.ndim)
     direction = step.direction * factor.astype(step.direction.dtype)
     return step._replace(direction=direction), origin, least
 
@@ -94,9 +92,10 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
     is a constant, as in `ScaleByParamBlockRms`.
 
     Args:
-        inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them.
-        max_rms: If given, $u$ is scaled down to at most this root mean square. That
-            bounds the share by which one step can change a parameter.
+        inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them. Its
+            direction should be of size 1 or so, as Adam's is.
+        max_rms: $u$ is scaled down to at most this root mean square. That bounds the
+            share by which one step can change a parameter.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -105,7 +104,7 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
         [ 300. -500.]
     """
 
-    max_rms: Positive | None = None
+    max_rms: Positive = 2.0
 
     needs_step: ClassVar[bool] = True
     gives_step: ClassVar[bool] = True

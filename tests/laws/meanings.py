@@ -403,4 +403,5 @@ class RelativeSteps(Revising):
         now, then = (
             np.sqrt(((x - origin) ** 2).mean(axes, keepdims=True)) for x in (w, first)
         )
+        u = u / np.maximum(1, np.sqrt((u**2).mean(axes, keepdims=True)) / 2)
         return u * np.maximum(now, np.maximum(then, abs(origin) / 10)), rate, decay

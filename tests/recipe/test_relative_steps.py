@@ -35,5 +35,5 @@ def test_the_step_grows_with_the_weights_and_does_not_shrink(factor, size):
 
 @pytest.mark.parametrize(("grad", "change"), [(1.0, 3), (1e6, 6)])
 def test_a_spike_in_the_direction_is_clipped(grad, change):
-    opt, w = eqopt.RelativeSteps(eqopt.SGD(1.0), max_rms=2.0), f32([3.0, -3.0])
-    assert_close(opt.step(jnp.full(2, grad), w, opt.init(w))[0], w - change)
+    w = f32([3.0, -3.0])
+    assert_close(OPT.step(jnp.full(2, grad), w, OPT.init(w))[0], w - change)
