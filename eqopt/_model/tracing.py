@@ -33,18 +33,20 @@ from . import axes as ax
 from .axes import Factor, Label, Origins, Shape
 from .uses import Evidence, Finding, Use, findings
 
-_ELEMENTWISE = frozenset(
-    """add add_any sub mul div rem pow max min atan2 nextafter complex clamp
-    select_n eq ne lt le gt ge and or xor""".split()
-)
-_REDUCING = frozenset(
-    """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax
-    argmin""".split()
-)
-_REARRANGING = frozenset(
-    """transpose reshape broadcast_in_dim squeeze unstack tile slice split pad
-    all_gather reduce_window_sum reduce_window_max reduce_window_min""".split()
-)
+_ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2"),
+    *("nextafter", "complex", "clamp", "select_n"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
+}
+_REDUCING = {
+    *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
+    *("reduce_and", "reduce_or", "argmax", "argmin"),
+}
+_REARRANGING = {
+    *("transpose", "reshape", "broadcast_in_dim", "squeeze", "unstack", "tile"),
+    *("slice", "split", "pad", "all_gather"),
+    *("reduce_window_sum", "reduce_window_max", "reduce_window_min"),
+}
 _NONE = frozenset[int]()
 
 
