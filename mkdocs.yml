@@ -49,7 +49,7 @@ nav:
       - tuning.md
       - pretraining.md
       - finetuning.md
-      - precision.md
+      - memory.md
       - sharding.md
       - mup.md
       - science.md
