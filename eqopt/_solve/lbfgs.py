@@ -192,6 +192,8 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
         weights = each(lambda _, w: w, grads, context.weights)
         s, y = each(change, weights, state.params), each(change, grads, state.updates)
         curvature, size = dot(s, y), norm(y)
+        # Not `curvature / size / size`, which XLA makes a square that can underflow.
+        secant = divide(dot(s, each(lambda x: divide(x, size), y)), size)
         rho = state.weights_memory.at[newest].set(divide(1, curvature))
         s = each(remember, s, state.diff_params_memory)
         y = each(remember, y, state.diff_updates_memory)
@@ -203,9 +205,7 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
                 # The search can only lengthen a step that is not lost in rounding.
                 first = jnp.maximum(blind, divide(_LEAST_FIRST_STEP, slope))
             # After a step of zero, a scale of zero would stop the run for good.
-            scale = jnp.where(
-                curvature == 0, blind, divide(divide(curvature, size), size)
-            )
+            scale = jnp.where(curvature == 0, blind, secant)
             scale = jnp.where(is_first, first, scale)
         directions = two_loops(grads, s, y, rho, scale, state.count)
 
