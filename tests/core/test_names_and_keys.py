@@ -23,12 +23,12 @@ class Layer(NamedTuple):
     b: jax.Array
 
 
-@pytest.mark.parametrize("adam", [eqopt.Adam(0.1), optax.adam(0.1)])
-def test_a_model_may_be_named_like_a_state(adam):
+@pytest.mark.parametrize("rule", [eqopt.Adam(0.1), optax.rmsprop(0.1)])
+def test_a_model_may_be_named_like_a_state(rule):
     def results(cls):
-        w, opt = cls(jnp.ones((32, 32)), jnp.ones(2)), eqopt.MultiSteps(adam, 1)
+        w, opt = cls(jnp.ones((32, 32)), jnp.ones(2)), eqopt.MultiSteps(rule, 1)
         _, state = run(opt, w, [w, cls(w.w, None)])
-        packed = eqopt.CompressState(adam, "int8").init(w)
+        packed = eqopt.CompressState(rule, "int8").init(w)
         fresh = eqopt.reset(opt, state, w, select.path("w"))
         return jax.tree.leaves((state, fresh, packed))
 
