@@ -12,7 +12,7 @@ from eqopt import select
 
 
 def recipe(steps: int) -> eqopt.AbstractOptimizer:
-    """The winner by time of benchmarks/race.py, behind a check for NaN."""
+    """The winner by time of benchmarks/race_transformer.py, with a check for NaN."""
     lr = eqopt.schedules.WarmupStableDecay(0.064, 0, steps, round(0.6 * steps))
     views = {select.path("*.qkv"): eqopt.View(split=3)}
     muon = eqopt.NorMuon(lr, momentum=0.8, weight_decay=0.1, views=views)

@@ -1,172 +1,162 @@
-"""A race to tuned AdamW's held-out loss on the example transformer.
+"""`default_recipe`, with no tuning, against an AdamW that is tuned for each case.
 
-The tuned settings are in race_settings.json. Delete an entry to search for it again.
-A race that is stopped resumes from race_runs.jsonl, which it removes at its end.
+AdamW's settings are in race_settings.json. Delete an entry to tune it again. A race
+that is stopped resumes from race_runs.jsonl, which it removes at its end.
 """
 
 import dataclasses
-import functools
 import json
-import math
 import statistics
+import time
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+
+import eqopt
 import harness
-import race_trials as trials
-from race_entrants import ABLATIONS, ENTRANTS, FRUGAL
+import race_runs as runs
+from race_trials import remembered
+from race_workloads import WORKLOADS
 
-EVERYONE = ENTRANTS | FRUGAL | ABLATIONS
 SETTINGS = Path(__file__).with_name("race_settings.json")
-TUNING_SEED = 0
-# What is tuned again for the long run, starting from the short run's settings.
-RETUNED = "rate", "decay", "floor"
+LENGTHS, SEEDS = (250, 2500), (1, 2, 3)
+SHORTER = 0.75
 
 
-def arrival(loss, target, start, longest=15):
-    """The tenths of AdamW's steps at which `loss(tenths)` falls to `target`, or NaN.
+class Case(NamedTuple):
+    workload: str
+    width: int
+    steps: int
 
-    Each length is a run of its own, with the whole schedule. Between two it is linear.
-    """
-    n = start
-    while loss(n) > target:
-        if (n := n + 1) > longest:
-            return math.nan
-    while n > 1 and loss(n - 1) <= target:
-        n -= 1
-    return n if n == 1 else n - (target - loss(n)) / (loss(n - 1) - loss(n))
+    def __str__(self):
+        return f"{self.workload}, {self.width}, {self.steps}"
 
 
-def percent(share):
-    return "never" if math.isnan(share) else f"{share:.0%}"
-
-
-def spread(losses):
-    return f"{statistics.mean(losses):.3f} ± {statistics.pstdev(losses):.3f}"
+CASES = [
+    Case(name, width, steps)
+    for name, workload in WORKLOADS.items()
+    for width in workload.widths
+    for steps in LENGTHS
+]
 
 
 @dataclasses.dataclass
 class Race:
-    steps: int = 300  # AdamW's
-    seeds: tuple[int, ...] = 1, 2, 3
-    size: dict = dataclasses.field(default_factory=lambda: trials.SIZE)
-    settings: Path = SETTINGS
+    seeds: tuple[int, ...] = SEEDS
     journal: Path = Path("race_runs.jsonl")
 
-    def loss(self, name, settings, steps, seed):
-        def train(name, *args):
-            return trials.train(EVERYONE[name], *args, self.size)
+    def results(self, entrant, case):
+        """For each seed, the held-out loss and the seconds."""
+        train = remembered(self.journal, run)
+        return [train(entrant, *case, seed) for seed in self.seeds]
 
-        return trials.remembered(self.journal, train)(name, settings, steps, seed)
+    def loss(self, entrant, case):
+        return statistics.mean(loss for loss, _ in self.results(entrant, case))
 
-    def tuned(self, name, times=1):
-        """The kept `settings` and `trials`, for a race so many times as long."""
-        key, entrant = name if times == 1 else f"{name}, long", EVERYONE[name]
-        if key not in json.loads(self.settings.read_text()):
-            steps = round(times * self.steps * entrant.share)
-            loss = functools.partial(self.loss, name, steps=steps, seed=TUNING_SEED)
-            if times == 1:
-                best, count = trials.search(loss, entrant.start, entrant.trials)
-            else:
-                start, count = self.tuned(name)["settings"], 6 if name == "AdamW" else 4
-                best, count = trials.search(loss, start, count, RETUNED)
-            kept = json.loads(self.settings.read_text())
-            kept[key] = {"trials": count, "settings": best}
-            lines = (f"  {json.dumps(k)}: {json.dumps(x)}" for k, x in kept.items())
-            self.settings.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        return json.loads(self.settings.read_text())[key]
-
-    def losses(self, name, tenths=None, times=1, tuned_as=None):
-        """One for each seed. By default the run is as long as the entrant's trials."""
-        share = EVERYONE[name].share if tenths is None else tenths / 10
-        settings = self.tuned(tuned_as or name, times)["settings"]
-        steps = round(times * self.steps * share)
-        return [self.loss(name, settings, steps, seed) for seed in self.seeds]
-
-    def share(self, name, times=1):
-        """Of AdamW's steps, to reach the mean of its final losses."""
-        if name == "AdamW":
-            return 1.0
-
-        def loss(tenths):
-            return statistics.mean(self.losses(name, tenths, times))
-
-        target = statistics.mean(self.losses("AdamW", times=times))
-        return arrival(loss, target, round(10 * EVERYONE[name].share)) / 10
-
-    def optimizers(self, names):
-        return {
-            name: trials.optimizer(
-                EVERYONE[name], self.tuned(name)["settings"], self.steps
-            )
-            for name in names
-        }
+    def seconds(self, entrant, case):
+        """The median, which leaves out the run that compiles."""
+        return statistics.median(seconds for _, seconds in self.results(entrant, case))
 
 
-def show_race(race, names, rounds):
-    shares = {name: race.share(name) for name in names}
-    timed = trials.timed(race.optimizers(names), race.size, rounds)
-    costs = {name: timed["AdamW"].speed_over(timed[name]) for name in names}
+def tuned(case):
+    """AdamW's `settings` for this case, and the number of `trials` that found them."""
+    kept = json.loads(SETTINGS.read_text())
+    if str(case) not in kept:
+        kept[str(case)] = runs.tune(*case)
+        lines = (f"  {json.dumps(k)}: {json.dumps(x)}" for k, x in kept.items())
+        SETTINGS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return kept[str(case)]
+
+
+def run(entrant, workload, width, steps, seed):
+    if entrant == "AdamW":
+        opt = runs.adamw(steps, **tuned(Case(workload, width, steps))["settings"])
+    elif entrant == "a quarter of the rate":
+        opt = eqopt.default_recipe(steps, learning_rate=0.5 / (steps + 200) ** 0.5)
+    else:
+        steps = int(SHORTER * steps) if entrant == "75% of the steps" else steps
+        opt = eqopt.default_recipe(None if entrant == "no length" else steps)
+    return runs.train(workload, width, opt, steps, seed)
+
+
+def show_race(race, cases, rivals):
+    def ratio(rival, case):
+        return race.loss(rival, case) / race.loss("AdamW", case)
+
     rows = [
-        [name, round(race.steps * ENTRANTS[name].share), spread(race.losses(name))]
-        + [percent(shares[name]), costs[name], percent(shares[name] * costs[name])]
-        for name in names
+        [case, f"{race.loss('AdamW', case):.4g}"]
+        + [f"{ratio(rival, case):.3f}" for rival in rivals]
+        + [race.seconds(entrant, case) for entrant in ("AdamW", rivals[0])]
+        for case in cases
     ]
+    ratios = [[ratio(rival, case) for case in cases] for rival in rivals]
+    rows.append(["median", "", *(f"{statistics.median(x):.3f}" for x in ratios)])
+    wins = (f"{sum(r <= 1 for r in x)} of {len(x)}" for x in ratios)
+    rows.append(["at or under AdamW", "", *wins])
     harness.show(
-        "The share of AdamW's steps, and of its seconds, to its final loss",
-        ["optimizer", "run", "final loss", "steps", "time of a step", "seconds"],
+        "Tuned AdamW's held-out loss, and the recipe's over it",
+        ["workload, width, steps", "AdamW", *rivals, "AdamW s", "recipe s"],
         rows,
     )
-    return min(shares, key=lambda name: (math.isnan(shares[name]), shares[name]))
 
 
-def show_long(race, winner):
+def show_seeds(race, cases, entrants):
     rows = [
-        [name, round(4 * race.steps * ENTRANTS[name].share)]
-        + [spread(race.losses(name, times=4)), percent(race.share(name, 4))]
-        for name in dict.fromkeys(["AdamW", winner])
+        [case]
+        + [" ".join(f"{x:.4g}" for x, _ in race.results(e, case)) for e in entrants]
+        for case in cases
     ]
-    columns = ["optimizer", "run", "final loss", "steps"]
-    harness.show("Four times as long", columns, rows)
+    harness.show("Every loss", ["workload, width, steps", *entrants], rows)
 
 
-def show_parts(race):
-    whole, rows = race.losses("record"), []
-    for name in ABLATIONS:
-        losses = race.losses(name, tuned_as="record")
-        gaps = [a - b for a, b in zip(losses, whole, strict=True)]
-        rows.append([name, spread(losses), spread(gaps)])
-    harness.show("What each part adds", ["recipe", "final loss", "rise"], rows)
+def show_settings(cases):
+    rows = [[x, tuned(x)["trials"], *tuned(x)["settings"].values()] for x in cases]
+    rows = [list(map(str, row)) for row in rows]
+    columns = ["workload, width, steps", "trials", *runs.LADDERS]
+    harness.show("AdamW's settings", columns, rows)
 
 
-def show_state(race, names):
-    rows = [
-        [name, spread(race.losses(name)), *trials.state_bytes(opt, race.size)]
-        for name, opt in race.optimizers(names).items()
-    ]
-    columns = ["optimizer", "final loss", "bytes of state", "for the hidden matrices"]
-    harness.show("Less state", columns, rows)
+def cpu_seconds(opt, params, calls=4):
+    """Of one update. `calls` spans a renewal of SOAP's bases, and follows the first."""
+    step, grads = jax.jit(opt.step, donate_argnums=(1, 2)), harness.randomized(params)
+    params = harness.randomized(params, seed=1)
+    carry = jax.block_until_ready(step(grads, params, opt.init(params)))
+    start = time.process_time()
+    for _ in range(calls):
+        carry = step(grads, *carry)
+    jax.block_until_ready(carry)
+    return (time.process_time() - start) / calls
 
 
-def show_settings(race):
-    rows = [
-        [name, x["trials"], ", ".join(f"{k}={v:g}" for k, v in x["settings"].items())]
-        for name, x in json.loads(race.settings.read_text()).items()
-    ]
-    harness.show("The settings", ["optimizer", "trials", "settings"], rows)
+def show_costs(width, depth, vocabulary):
+    """The state for a whole transformer, and the time to update one of its blocks."""
+    model = harness.shapes(width, depth, vocabulary)
+    model["embed"] = {"embedding": model["embed"]}  # Flax's name for a table
+    opts = {"AdamW": runs.adamw(1000, 0.001, **runs.START)}
+    opts |= {"recipe": eqopt.default_recipe(1000), "no length": eqopt.default_recipe()}
+    rows = []
+    for name, opt in opts.items():
+        state = jax.tree.leaves(jax.eval_shape(opt.init, model))
+        size = sum(x.size * x.dtype.itemsize for x in state)
+        seconds = "" if name == "no length" else cpu_seconds(opt, model["blocks"][0])
+        rows.append([name, size / 1e9, size / harness.size(model), seconds])
+    columns = ["optimizer", "GB of state", "bytes a parameter", "CPU s for a block"]
+    harness.show(f"A transformer of width {width} and depth {depth}", columns, rows)
 
 
 def main(argv=None):
-    if harness.is_quick(__doc__, argv):
-        size = {"width": 8, "depth": 1, "heads": 1}
-        race = Race(10, (1,), size, journal=Path("race_runs_quick.jsonl"))
-        show_race(race, ["AdamW"], rounds=1)
-        show_state(race, ["AdamW"])
-    else:
-        race = Race()
-        show_long(race, show_race(race, ENTRANTS, rounds=61))
-        show_parts(race)
-        show_state(race, ["AdamW", *FRUGAL])
-    show_settings(race)
+    is_quick = harness.is_quick(__doc__, argv)
+    race = Race((1,), Path("race_runs_quick.jsonl")) if is_quick else Race()
+    cases = [Case("transformer", 32, 250)] if is_quick else CASES
+    rivals = ["recipe", "75% of the steps"] + ([] if is_quick else ["no length"])
+    show_race(race, cases, rivals)
+    show_seeds(race, cases, ["AdamW", *rivals])
+    show_settings(cases)
+    if not is_quick:
+        fine_tunes = [case for case in cases if case.workload == "fine-tune"]
+        show_race(race, fine_tunes, ["a quarter of the rate"])
+        show_costs(*harness.GPT2_SMALL)
     race.journal.unlink()
 
 

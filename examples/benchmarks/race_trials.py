@@ -90,18 +90,18 @@ def remembered(path, compute):
     return lookup
 
 
-def moved(settings, move):
+def moved(settings, move, ladders):
     """`settings` after a move along the ladders, or `None` if that leaves one."""
     new = dict(settings)
     for name, by in move:
-        rung = LADDERS[name].index(settings[name]) + by
-        if not 0 <= rung < len(LADDERS[name]):
+        rung = ladders[name].index(settings[name]) + by
+        if not 0 <= rung < len(ladders[name]):
             return None
-        new[name] = LADDERS[name][rung]
+        new[name] = ladders[name][rung]
     return new
 
 
-def search(loss, start, trials, names=LADDERS):
+def search(loss, start, trials, names=LADDERS, ladders=LADDERS):
     """The best settings found in so many trials, and the number of trials.
 
     Those in `names` take turns to move by a rung, and a move that helps is repeated.
@@ -112,7 +112,7 @@ def search(loss, start, trials, names=LADDERS):
     pairs = [a + b for a, b in itertools.combinations(singles, 2) if a[0][0] != b[0][0]]
     best, least, tried = start, loss(start), [start]
     while len(tried) < trials:
-        options = ((move, moved(best, move)) for move in [*singles, *pairs])
+        options = ((move, moved(best, move, ladders)) for move in [*singles, *pairs])
         move, new = next((x for x in options if x[1] not in [None, *tried]), ((), None))
         if new is None:
             break

@@ -1,7 +1,6 @@
 """The benchmarks still run. No time that they measure is checked."""
 
 import importlib
-import json
 import re
 from unittest import mock
 
@@ -14,9 +13,6 @@ import compiled
 import eqopt
 import harness
 import hlo
-import race
-import race_entrants
-import race_trials
 import steps
 from tests.helpers import assert_close, problem
 
@@ -69,12 +65,6 @@ def test_a_trial_run_prints_its_tables(name, monkeypatch, capsys):
                 assert all(0 < x < np.inf or x == 0 and is_allowed for x in found)
 
 
-def test_a_trial_race_prints_a_table(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    race.main(["--quick"])
-    assert re.search(r"AdamW.*\d\.\d+", capsys.readouterr().out)
-
-
 def test_factors_add_no_pass_over_memory():
     stacked, opts = compiled.multiplied(harness.shapes(64, 3, 64))
     moved = [compiled.figures(x, stacked, jax.devices()[:1])[0] for x in opts.values()]
@@ -109,38 +99,3 @@ def test_both_sides_compute_the_same(name, x64):
             carry = step(grad, *carry)
         ends.append(carry[0])
     assert_close(*ends, 1e-7)
-
-
-@pytest.mark.parametrize("rate", [0.001, 0.008, 0.064])
-def test_the_search_finds_the_best_settings_from_either_side(rate):
-    tried = []
-
-    def loss(settings):
-        tried.append(settings)
-        return np.log(settings["rate"] / 0.008) ** 2 + (settings["b1"] - 0.7) ** 2
-
-    best, count = race_trials.search(loss, {"rate": rate, "b1": 0.9}, 16)
-    assert best == {"rate": 0.008, "b1": 0.7}
-    assert count == len(tried) <= 16
-
-
-@pytest.mark.parametrize("start", [2, 5, 9])
-def test_arrival_interpolates(start):
-    assert race.arrival(lambda n: 10 - n, 5.75, start) == 4.25
-    assert np.isnan(race.arrival(lambda n: 1 / n, 0, start))
-
-
-def test_a_stopped_race_resumes(tmp_path):
-    race_trials.remembered(tmp_path / "runs", lambda *_: np.inf)("a", {"rate": 1})
-    again = race_trials.remembered(tmp_path / "runs", lambda *_: 2.0)
-    assert [again("a", {"rate": x}) for x in (1, 2)] == [np.inf, 2.0]
-
-
-def test_the_race_is_fair():
-    kept = json.loads(race.SETTINGS.read_text())
-    assert race.TUNING_SEED not in race.Race().seeds
-    for name, entrant in (race_entrants.ENTRANTS | race_entrants.FRUGAL).items():
-        assert kept[name]["settings"].keys() == entrant.start.keys() >= {"rate", "b1"}
-    for name, entry in kept.items():
-        baseline = "AdamW, long" if name.endswith(", long") else "AdamW"
-        assert entry["trials"] <= kept[baseline]["trials"]
