@@ -17,7 +17,7 @@ from .dense import Vector, in_bytes, length, product, spectrum
 from .jacobians import jacobian
 from .parameters import Parameters, elements
 from .problem import Problem
-from .report import ROWS, is_known, table
+from .report import ROWS, is_known, number, table
 from .sum_of_squares import SumOfSquares, half_square
 
 Matrix = Float[Array, "n n"]
@@ -49,7 +49,7 @@ class Covariance(eqx.Module):
             return eqx.tree_pformat(self)
         values, errors = map(leaves, jax.device_get((self._weights, self.stderr)))
         rows = (
-            (name, f"{values[at][i]:.6g}", _error(values[at][i], errors[at][i]))
+            (name, *_cells(values[at][i], errors[at][i]))
             for name, at, i in elements(self.stderr)
         )
         lines = table(("parameter", "value", "standard error"), rows, len(self.matrix))
@@ -70,12 +70,14 @@ class Covariance(eqx.Module):
         return ["The strongest correlations:", *lines] if lines else []
 
 
-def _error(value: Any, error: Any) -> str:
+def _cells(value: Any, error: Any) -> tuple[str, str]:
+    shown = number(value, error)
     if np.isnan(error):
-        return "unknown: the loss is not finite, or not at a minimum"
+        return shown, "unknown: the loss is not finite, or not at a minimum"
     if np.isinf(error):
-        return "undetermined"
-    return f"{error:.3g}" + (f" ({error / abs(value):.2%})" if value else "")
+        return shown, "undetermined"
+    share = error / abs(value) if value else 0
+    return shown, f"{error:.3g}" + f" ({share:.2%})" * bool(share >= 1e-4)
 
 
 def _involved(vectors: Matrix, among: Array, eps: float) -> Bool[Array, " n"]:

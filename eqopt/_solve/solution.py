@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.trees import leaves, trainable
 from .._typing import PyTree
 from .parameters import elements
-from .report import is_known, table
+from .report import is_known, number, table
 from .stopping import Code
 
 _NAMES = "converged", "stalled", "non-finite", "unbounded", "max_steps"
@@ -103,7 +103,7 @@ class Solution(eqx.Module):
         )
         notes = "", "at its upper bound", "at its lower bound"
         rows = (
-            (name, f"{values[path][i]:.6g}", notes[sides[path][i]])
+            (name, number(values[path][i]), notes[sides[path][i]])
             for name, path, i in elements(self._sides)
         )
         size = sum(x.size for x in sides.values())

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eqopt import SumOfSquares, covariance
+from eqopt import SumOfSquares, covariance, solve
 from tests.helpers import assert_close
 from tests.solve import decay
 
@@ -43,6 +43,15 @@ def test_the_report_of_a_line():
     lines = [line.split() for line in str(covariance(loss, LINE)).splitlines()]
     assert lines[1] == ["[0]", f"{a:.6g}", f"{errors[0]:.3g}", f"({errors[0] / a:.2%})"]
     assert lines[-1] == ["[0]", "and", "[1]:", f"{MATRIX[0, 1] / errors.prod():+.4f}"]
+
+
+def test_the_reports_give_the_digits_that_a_small_error_warrants():
+    data = 5.0003149e9 + 1e3 * np.random.default_rng(0).normal(size=50)
+    loss = SumOfSquares(lambda p: p["f0"] - data)
+    fit = solve(loss, {"f0": 5e9})
+    mean, error = f"{data.mean():.0f}", f"{data.std(ddof=1) / 50**0.5:.0f}"
+    assert str(fit).split()[-2:] == ["f0", mean]
+    assert str(covariance(loss, fit.model)).split()[-3:] == ["f0", mean, error]
 
 
 @pytest.mark.parametrize("is_squares", [True, False])

@@ -208,7 +208,9 @@ def test_python_floats_are_fitted_and_the_report_names_them():
     assert_close(fit.model, {**model, "line": Line(slope, 1.0), "rest": (offset, 2.0)})
     assert fit.model["line"].slope.dtype == "float32"
     assert str(fit).splitlines()[0] == "The fit has converged."
-    assert f"  rest.0      {offset:.6g}" in str(fit) and "rest.1" not in str(fit)
+    assert f"rest.0      {fit.model['rest'][0]:.10g}" in str(
+        fit
+    ) and "rest.1" not in str(fit)
 
 
 @pytest.mark.whole
