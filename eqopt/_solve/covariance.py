@@ -163,7 +163,7 @@ def covariance(
         model: Its minimum, such as `fit.model`.
         args: Further arguments for `loss`.
         absolute: Whether each residual is already divided by its datum's standard
-            deviation, so that $s = 1$.
+            deviation, so that $s = 1$. It is refused with `robust`.
 
     Returns:
         A result that prints as a report. It has `stderr`, a tree like the model; the
@@ -178,6 +178,12 @@ def covariance(
           parameter  value  standard error
           mean       3      1.08 (36.00%)
     """
+    if absolute and isinstance(loss, SumOfSquares) and loss.robust is not None:
+        raise ValueError(
+            f"`absolute=True` would give too small errors with robust={loss.robust!r}: "
+            "those depend on the outliers too, and not only on each datum's known "
+            "error. Drop `absolute`, and they are estimated from the residuals."
+        )
     parameters = Parameters(model)
     for path, x in leaves(parameters.weights).items():
         if jnp.iscomplexobj(x):

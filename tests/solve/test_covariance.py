@@ -77,3 +77,18 @@ def test_a_robust_error_is_hubers():
     loss = SumOfSquares(lambda mean: mean - y, robust="huber")
     variance = np.sum(np.clip(y, -1, 1) ** 2) / 6 / (5 / 7) ** 2
     assert_close(covariance(loss, 0.0).stderr, (variance / 7) ** 0.5, 1e-12)
+    with pytest.raises(ValueError, match="Drop `absolute`"):
+        covariance(loss, 0.0, absolute=True)
+
+
+def test_a_robust_error_is_the_scatter_of_fits_with_outliers():
+    loss = SumOfSquares(lambda mean, y: mean - y, robust="cauchy")
+
+    def fitted(y):
+        mean = solve(loss, jnp.median(y), args=(y,)).model
+        return mean, covariance(loss, mean, args=(y,)).stderr
+
+    rng, shape = np.random.default_rng(0), (4000, 100)
+    ys = rng.normal(size=shape) * np.where(rng.random(shape) < 0.04, 20, 1)
+    means, errors = jax.vmap(fitted)(ys)
+    assert abs(errors.mean() / means.std() - 1) < 0.04
