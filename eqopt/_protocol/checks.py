@@ -104,6 +104,7 @@ def check_arguments(
 def _outline(state: PyTree) -> dict[KeyPath, str]:
     """The classes and shapes in a state, without what `migrate` may have added."""
     outline, added = {}, set()
+    ends = leaves(state)  # an NNX Variable passes for an array, whatever it holds
     for path, node in nodes(state).items():
         if added and ancestor(path, added) is not None:
             continue
@@ -114,7 +115,9 @@ def _outline(state: PyTree) -> dict[KeyPath, str]:
         is_named_tuple = isinstance(node, tuple) and type(node) is not tuple
         if isinstance(node, AbstractState) or is_named_tuple:
             outline[path] = type(node).__name__
-        elif eqx.is_array_like(node) or isinstance(node, jax.ShapeDtypeStruct):
+        elif path in ends and (
+            eqx.is_array_like(node) or isinstance(node, jax.ShapeDtypeStruct)
+        ):
             outline[path] = f"an array of shape {np.shape(cast(Any, node))}"
     return outline
 

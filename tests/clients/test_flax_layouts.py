@@ -271,3 +271,35 @@ def test_a_module_with_a_shared_variable_is_refused():
     model.tied = model.matrix.kernel
     with pytest.raises(ValueError, match="`matrix.kernel` and `tied` are one variable"):
         eqopt.run(lambda m: m.tied[...].sum(), model, eqopt.SGD(0.1), steps=1)
+
+
+# Their states keep more than one array, or none, in the place of a weight.
+COMPOUND = {
+    "recipe": lambda: eqopt.default_recipe(4),
+    "endless recipe": eqopt.default_recipe,
+    "SOAP": lambda: eqopt.SOAP(1e-2),
+    "Shampoo": lambda: eqopt.Shampoo(1e-2),
+    "Kron": lambda: eqopt.Kron(1e-2),
+    "int8": lambda: eqopt.CompressState(eqopt.Adam(1e-2), jnp.int8, min_size=1),
+    "LowRank": lambda: eqopt.LowRank(eqopt.Adam(1e-2), rank=2),
+}
+
+
+@pytest.mark.parametrize("name", COMPOUND)
+def test_a_whole_module_resumes_with_the_steps_of_its_state(name, tmp_path):
+    def loss(model, x):
+        return jnp.mean(model(x) ** 2)
+
+    def split_loss(params, x):
+        return jnp.mean((x @ params["kernel"][...] + params["bias"][...]) ** 2)
+
+    def interrupted():
+        yield from X[:2]
+        raise OSError
+
+    model, opt = nnx.Linear(32, 4, rngs=nnx.Rngs(0)), COMPOUND[name]()
+    expected, _, _ = eqopt.run(split_loss, nnx.state(model), opt, X)
+    with pytest.raises(OSError):
+        eqopt.fit(loss, model, opt, interrupted(), steps=4, checkpoint=tmp_path / "a")
+    new, _, _ = eqopt.fit(loss, model, opt, iter(X), steps=4, checkpoint=tmp_path / "a")
+    assert_close(numbers(new), numbers(expected), 1e-4)
