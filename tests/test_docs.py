@@ -57,6 +57,16 @@ def test_the_linen_example():
     assert run["history"]["loss"][-1] < run["history"]["loss"][0] / 2
 
 
+def test_the_linen_example_updates_its_batch_statistics():
+    pytest.importorskip("flax")
+    (block,) = blocks(ROOT / "docs/layouts.md", 'python title="batch_norm_linen.py"')
+    exec(block, run := {})
+    (found,), x, old = run["variables"]["batch_stats"].values(), run["x"], 0.99**20
+    assert np.allclose(found["mean"], (1 - old) * x.mean(0), rtol=1e-4)
+    assert np.allclose(found["var"], old + (1 - old) * x.var(0), rtol=1e-4)
+    assert run["history"]["loss"][-1] < run["history"]["loss"][0] / 2
+
+
 def test_the_reference_has_every_export():
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
     assert sorted(re.findall(r"::: eqopt\.(\w+)", text)) == sorted(eqopt.__all__)

@@ -1,21 +1,25 @@
 """What one training step hands to the next."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
+from jax.tree_util import DictKey
 
 from .._numerics.arrays import cast_like
 from .._numerics.trees import (
+    ancestor,
     is_none,
     leaves,
     nnx_variables,
+    nodes,
     quoted,
     trainable,
     without,
 )
+from .._protocol.walk import Child, is_frozen, stages_by_leaf
 from .._typing import KeyPath, OptState, PyTree
 
 
@@ -64,6 +68,26 @@ def _check_unshared(model: PyTree) -> None:
                 f"{quoted(seen[id(node)])} and {quoted(path)} are one variable, which "
                 "training the Module whole would split in two. Train the `State` from "
                 "`nnx.split`, and call `nnx.merge` in the loss, or use `nnx.Optimizer`."
+            )
+
+
+def check_batch_stats(top: Child, model: PyTree) -> None:
+    """Refuse to train Linen's running statistics, which in a dict look like weights."""
+    roots = {
+        (*path, DictKey("batch_stats"))
+        for path, node in nodes(model).items()
+        if isinstance(node, Mapping) and {"params", "batch_stats"} <= node.keys()
+    }
+    if not roots:
+        return
+    for path, journey in stages_by_leaf(top, model).items():
+        if ancestor(path, roots) is not None and not is_frozen(journey):
+            raise ValueError(
+                f"{quoted(path)} is a running statistic, but would be trained as a "
+                'weight. Train only `variables["params"]`. To update the statistics, '
+                "pass the pair `(params, stats)`, with `stats` an `eqx.nn.State`: see "
+                "docs/layouts.md. To keep them fixed, use "
+                '`eqopt.Freeze(opt, select.path("batch_stats"))`.'
             )
 
 

@@ -29,7 +29,7 @@ from .._protocol.traits import within
 from .._protocol.walk import Child, is_read, stages_by_leaf, walk
 from .._solve.sum_of_squares import SumOfSquares
 from .._typing import KeyPath, PyTree, promoting
-from .carry import Carry, is_layers
+from .carry import Carry, check_batch_stats, is_layers
 from .frugal import frugal_step, with_rows
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
@@ -95,7 +95,9 @@ def _check_packed(given: Packed, per_example: bool) -> None:
             "model alone: `opt.init(model)`."
         )
     check_state(carry.state, abstract_state(opt, carry.model))
-    check_minimises(Child(opt, carry.state, trainable(carry.model)), carry.model)
+    top = Child(opt, carry.state, trainable(carry.model))
+    check_minimises(top, carry.model)
+    check_batch_stats(top, carry.model)
 
 
 class Stepped(NamedTuple):

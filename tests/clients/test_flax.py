@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, serialization
+from flax import core, linen, nnx, serialization
 from flax.training.train_state import TrainState
 
 import eqopt
-from eqopt import compat
+from eqopt import compat, select
 
 from ..helpers import assert_close
 from ..test_clients import composed
@@ -92,3 +92,41 @@ def test_a_train_state_round_trips_through_save(tmp_path):
     eqopt.save(tmp_path / "run", state)
     restored = eqopt.load(tmp_path / "run", state)
     assert_close(step(restored)[0].params, step(state)[0].params, 0)
+
+
+def test_a_train_state_round_trips_through_orbax(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    first = create(eqopt.to_optax(eqopt.AdamW(0.1)))
+    state, _ = step(first)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", first)
+    assert_close(step(restored)[0].params, step(state)[0].params, 0)
+
+
+NORM = linen.BatchNorm(use_running_average=True)
+
+
+def norm_loss(variables, x):
+    return jnp.mean(NORM.apply(variables, x) ** 2)
+
+
+@pytest.mark.parametrize("kind", [dict, core.freeze])
+def test_training_batch_statistics_is_refused(kind):
+    variables, opt = kind(NORM.init(jax.random.key(0), X)), eqopt.AdamW(0.1)
+    for train in (
+        lambda: eqopt.make_step(norm_loss, opt)(variables, opt.init(variables), X),
+        lambda: eqopt.run(norm_loss, variables, opt, X[None]),
+        lambda: eqopt.fit(norm_loss, variables, opt, [X]),
+    ):
+        with pytest.raises(ValueError, match="`batch_stats.mean` is a running stat"):
+            train()
+
+
+def test_frozen_batch_statistics_stay_as_they_are():
+    old = NORM.init(jax.random.key(0), X)
+    opt = eqopt.Freeze(eqopt.AdamW(0.1), select.path("batch_stats"))
+    new, _, _ = eqopt.run(norm_loss, old, opt, X[None])
+    assert_close(new["batch_stats"], old["batch_stats"], 0)
+    assert_close(new["params"]["scale"], [0.9] * 3, 1e-4)

@@ -303,3 +303,17 @@ def test_a_whole_module_resumes_with_the_steps_of_its_state(name, tmp_path):
         eqopt.fit(loss, model, opt, interrupted(), steps=4, checkpoint=tmp_path / "a")
     new, _, _ = eqopt.fit(loss, model, opt, iter(X), steps=4, checkpoint=tmp_path / "a")
     assert_close(numbers(new), numbers(expected), 1e-4)
+
+
+def test_eval_in_validate_does_not_reach_training():
+    def validate(model):
+        model.eval()
+        return noisy_loss(model, X[0])
+
+    model, opt = Noisy(nnx.Rngs(0)), eqopt.SGD(0.1)
+    expected, _, _ = eqopt.fit(noisy_loss, model, opt, [*X])
+    new, _, _ = eqopt.fit(
+        noisy_loss, model, opt, [*X], validate=validate, validate_every=1
+    )
+    assert_close(numbers(new), numbers(expected), 1e-6)
+    assert not new.dropout.deterministic and not model.dropout.deterministic
