@@ -27,7 +27,10 @@ plugins:
           options:
             extensions: [docs/signatures.py]
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
