@@ -20,8 +20,8 @@ CLIPPED = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), ADAMW)
 MOMENTUM = eqopt.SGD(0.1, 0.9)
 
 
-def step_for(platform, opt, leaves=2, dtype=jnp.float32):
-    w = [jnp.ones((4, 16), dtype)] * leaves
+def step_for(platform, opt, leaves=2, dtype=jnp.float32, shape=(4, 16)):
+    w = [jnp.ones(shape, dtype)] * leaves
     return lowered(opt.step, w, w, jax.eval_shape(opt.init, w), platform=platform)
 
 
@@ -66,10 +66,11 @@ def test_a_guard_selects_nothing_that_a_branch_inside_it_has_held_back():
     assert selects(eqopt.ApplyIfFinite(inner)) == selects(inner) + 1  # the accumulator
 
 
-def test_only_an_accelerator_stacks_matrices():
-    opt = eqopt.Muon(0.1)
-    assert "3x4x4x" in step_for("cuda", opt, 3)
-    assert "3x4x4x" not in step_for("cpu", opt, 3)
+def test_only_an_accelerator_stacks_large_matrices():
+    opt, large = eqopt.Muon(0.1), (4, 8192)
+    assert "3x4x4x" in step_for("cuda", opt, 3, shape=large)
+    assert "3x4x4x" not in step_for("cpu", opt, 3, shape=large)
+    assert "3x4x4x" in step_for("cpu", opt, 3)  # which compiles sooner
 
 
 GUARDED = {

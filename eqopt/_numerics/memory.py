@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from .._typing import PyTree
@@ -11,6 +12,8 @@ _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 def is_on_host(x: Any) -> bool:
+    if isinstance(x, jax.core.ShapedArray):
+        return x.memory_space == _HOST
     is_array = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
     return is_array and jax.typeof(x).memory_space == _HOST
 

@@ -114,7 +114,8 @@ class Gate:
             return old
 
         def branch() -> PyTree:
-            is_offloaded = any(map(is_on_host, jax.tree.leaves(shapes)))
+            # Not by `shapes`, which on JAX 0.10 have no memory space.
+            is_offloaded = any(map(is_on_host, work.out_avals))
             cond = _cond_on_host if is_offloaded else lax.cond
             return _varying_with(is_taken, cond(is_taken, first, second))
 

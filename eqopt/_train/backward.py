@@ -94,7 +94,7 @@ class Backward:
         x, self._pull_before = eqx.filter_vjp(
             lambda free: before(eqx.combine(free, model)), only(model, early & outside)
         )
-        x, self._given = fn._forward(self._blocks, x, inputs)
+        x, self._given = self._forward(x)
         late = _read_by(lambda model: after(model, x)[0], model, moving)
         for path in (p for p in self._inside if p in early | late):
             raise ValueError(
@@ -114,6 +114,21 @@ class Backward:
         }
         self._early = early
         self._tied: dict[KeyPath, Array] = {}
+
+    def _forward(self, x: PyTree) -> tuple[PyTree, PyTree]:
+        """`Layerwise._forward`, whose scan may widen whole 16-bit stacks on a CPU."""
+        blocks = self._blocks
+        if not blocks.is_stacked:
+            return self._fn._forward(blocks, x, self._inputs)
+        arrays, static = eqx.partition(blocks.node, eqx.is_array)
+        arrays, _ = along_layers(arrays)
+
+        def advance(x: PyTree, number: Array) -> tuple[PyTree, PyTree]:
+            own = copied_out(arrays, number, blocks.depth)
+            block = eqx.combine(jax.tree.map(lambda w: w[0], own), static)
+            return self._fn._layer(block, x, self._inputs, number), x
+
+        return lax.scan(advance, x, jnp.arange(blocks.depth))
 
     def run(
         self, act: Act, held: Mapping[KeyPath, Held], indices: Mapping[KeyPath, Array]
@@ -195,7 +210,7 @@ class Backward:
             # The stacks are in the carry, since a scan's outputs are new arrays. The
             # barriers keep XLA from widening whole stacks in place of their slices.
             (dx, stacks), (number, x) = carry, layer
-            own = copied_out(layer_of(stacks, number, depth), number)
+            own = copied_out(stacks, number, depth)
             weights = {p: x.weight for p, x in zip(paths, own, strict=True)}
 
             def sliced(path: KeyPath, x: Any) -> Any:

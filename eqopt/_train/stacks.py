@@ -1,6 +1,5 @@
 """Reading and writing one layer of stacked arrays, in place."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,17 +24,22 @@ def layer_of(stacks: PyTree, number: Any, depth: int) -> PyTree:
     return jax.tree.map(read, stacks)
 
 
-def copied_out(layer: PyTree, number: Array) -> PyTree:
-    """`layer`, read in full before any stack is written, so that none is copied."""
-    if jax.__version_info__ >= (0, 12) or any(map(is_on_host, jax.tree.leaves(layer))):
-        return lax.optimization_barrier(layer)
+def copied_out(stacks: PyTree, number: Array, depth: int) -> PyTree:
+    """`layer_of`, read in full and by itself, so that no stack is copied or widened."""
 
-    def branch(layer: PyTree) -> PyTree:
+    def read(stacks: PyTree) -> PyTree:
+        return lax.optimization_barrier(layer_of(stacks, number, depth))
+
+    def branch(stacks: PyTree) -> PyTree:
         # An older XLA drops a CPU's barriers too early, but keeps a switch.
-        never = functools.partial(jax.tree.map, jnp.zeros_like)
-        return lax.switch(-number, [lambda x: x, never, never], layer)
+        def never(stacks: PyTree) -> PyTree:
+            return jax.tree.map(jnp.zeros_like, read(stacks))
 
-    return lax.platform_dependent(layer, cpu=branch, default=lax.optimization_barrier)
+        return lax.switch(-number, [read, never, never], stacks)
+
+    if jax.__version_info__ >= (0, 12) or any(map(is_on_host, jax.tree.leaves(stacks))):
+        return read(stacks)
+    return lax.platform_dependent(stacks, cpu=branch, default=read)
 
 
 def with_layer(stacks: PyTree, layer: PyTree, number: Any) -> PyTree:

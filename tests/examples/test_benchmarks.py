@@ -26,7 +26,7 @@ TABLES = {
         [*TIMED, "eqopt.Flatten", "x + 1"],
         1,
     ],
-    "loops": [7],
+    "loops": [8],
     "matrix": [["Muon", "accumulate 8, Muon"]],
     "memory": [["float32 AdamW"], 1],
     "precision": [["float32", "bfloat16 state", "int8 state", "optax.adamw"]],
@@ -55,7 +55,7 @@ def test_a_trial_run_prints_its_tables(name, monkeypatch, capsys):
     assert printed.count(jax.__version__) == len(TABLES[name])
     assert not re.search(r"\b(nan|inf)\b", printed)
     for call, expected in zip(show.call_args_list, TABLES[name], strict=True):
-        _, columns, rows = call.args
+        _, columns, rows, *_ = call.args
         assert expected in (len(rows), [row[0] for row in rows])
         for row in rows:
             cells = dict(zip(columns, map(figures, row), strict=True))

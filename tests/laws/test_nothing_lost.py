@@ -113,7 +113,7 @@ def test_a_learnt_distance_is_in_the_rate(cls):
 
 @pytest.mark.parametrize("name", sorted(WRAPPERS.keys() - GIVING_STEPS))
 def test_the_lack_of_a_step_is_known_when_built(name):
-    with pytest.raises(ValueError, match="Cautious cannot wrap"):
+    with pytest.raises(ValueError, match="Cautious cannot go around"):
         eqopt.Cautious(WRAPPERS[name][0](SGD(1.0)))
 
 

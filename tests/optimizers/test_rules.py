@@ -109,7 +109,7 @@ def test_a_complex_weight_is_two_real_ones(opt):
         return jax.lax.complex(parts["real"], parts["imag"])
 
     expected = join(run(opt, params, grads)[0])
-    assert_close(run(opt, join(params), map(join, grads), conjugate=False)[0], expected)
+    assert_close(run(opt, join(params), map(join, grads))[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +125,7 @@ def test_a_complex_weight_is_two_real_ones(opt):
 def test_a_complex_gradient_is_squared_by_its_modulus(opt):
     g, phase = np.float32([1, -2]), np.complex64(0.6 + 0.8j)
     expected = phase * np.asarray(run(opt, jnp.zeros(2), [g] * 3)[0])
-    assert_close(
-        run(opt, jnp.zeros(2, complex), [phase * g] * 3, conjugate=False)[0], expected
-    )
+    assert_close(run(opt, jnp.zeros(2, complex), [phase * g] * 3)[0], expected)
 
 
 def test_rmsprop_without_eps_leaves_a_zero_gradient_at_zero():

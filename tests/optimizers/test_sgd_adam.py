@@ -55,6 +55,4 @@ def test_complex_adam_matches_optax(x64):
         for i, t in enumerate([w, *grads])
     )
     expected, _ = run_optax(optax.adamw(0.1), w, grads)
-    assert_close(
-        run(Chain(eqopt.AdamW(0.1)), w, grads, conjugate=False)[0], expected, 1e-10
-    )
+    assert_close(run(Chain(eqopt.AdamW(0.1)), w, grads)[0], expected, 1e-10)

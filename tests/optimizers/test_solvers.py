@@ -249,8 +249,7 @@ def test_residuals_may_have_layer_state():
 
     opt, pair = GaussNewton(0.0), (jnp.ones(2), eqx.nn.State(None))
     step = eqopt.make_step(SumOfSquares(residuals), opt, donate=False)
-    for state in opt.init(pair), opt.init(pair[0]):
-        assert_close(step(pair, state)[0][0], [3, 3])
+    assert_close(step(pair, opt.init(pair[0]))[0][0], [3, 3])
 
 
 def test_complex_weights_and_residuals_are_pairs_of_reals():

@@ -54,15 +54,10 @@ def test_private_aggregation_before_a_native_optimizer():
     assert_close(run(opt, w, [g])[0], {"a": jnp.array([-0.4, -0.4]), "b": 0.0})
 
 
-@pytest.mark.parametrize(
-    "opt",
-    [
-        eqopt.from_optax(optax.sgd(0.1)),
-        eqopt.Chain(
-            eqopt.Trace(0.9), contrib.differentially_private_aggregate(1.0, 0.0, key=0)
-        ),
-    ],
-)
-def test_an_axis_that_is_not_reduced_first_is_an_error(opt):
+def test_an_axis_that_is_not_reduced_first_is_an_error():
+    private = contrib.differentially_private_aggregate(1.0, 0.0, key=0)
+    with pytest.raises(ValueError, match="Trace cannot go ahead of DP-SGD"):
+        eqopt.Chain(eqopt.Trace(0.9), private).init(jnp.ones(3))
+    opt = eqopt.from_optax(optax.sgd(0.1))
     with pytest.raises(ValueError, match=r"`w`.*\(5, 3\).*\(3,\)"):
         run(opt, {"w": jnp.ones(3)}, [{"w": jnp.ones((5, 3))}])
