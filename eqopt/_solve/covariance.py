@@ -12,12 +12,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._numerics.arithmetic import divide
 from .._numerics.trees import each, leaves, quoted
-from .._typing import PyTree, checked, promoting
-from .dense import Vector, in_bytes, length, product, spectrum
+from .._typing import KeyPath, PyTree, checked, promoting
+from .dense import Vector, as_vector, in_bytes, length, product, spectrum
 from .jacobians import jacobian
 from .parameters import Parameters, elements
 from .problem import Problem
 from .report import ROWS, is_known, number, table
+from .solution import Solution
 from .sum_of_squares import SumOfSquares, half_square
 
 Matrix = Float[Array, "n n"]
@@ -35,6 +36,7 @@ class Covariance(eqx.Module):
     stderr: PyTree
     matrix: Float[Array, "*fits n n"]
     _weights: PyTree
+    _held: PyTree
 
     @property
     def undetermined(self) -> list[str]:
@@ -47,9 +49,10 @@ class Covariance(eqx.Module):
     def __repr__(self) -> str:
         if not is_known(self.matrix) or self.matrix.ndim > 2:
             return eqx.tree_pformat(self)
-        values, errors = map(leaves, jax.device_get((self._weights, self.stderr)))
+        columns = jax.device_get((self._weights, self.stderr, self._held))
+        values, errors, held = map(leaves, columns)
         rows = (
-            (name, *_cells(values[at][i], errors[at][i]))
+            (name, *_cells(values[at][i], errors[at][i], held[at][i]))
             for name, at, i in elements(self.stderr)
         )
         lines = table(("parameter", "value", "standard error"), rows, len(self.matrix))
@@ -70,8 +73,10 @@ class Covariance(eqx.Module):
         return ["The strongest correlations:", *lines] if lines else []
 
 
-def _cells(value: Any, error: Any) -> tuple[str, str]:
+def _cells(value: Any, error: Any, is_held: Any) -> tuple[str, str]:
     shown = number(value, error)
+    if is_held:
+        return shown, "held"
     if np.isnan(error):
         return shown, "unknown: the loss is not finite, or not at a minimum"
     if np.isinf(error):
@@ -140,6 +145,22 @@ def _from_hessian(problem: Problem, w: Vector) -> tuple[Vector, Matrix]:
     return _assembled(root, is_open, is_saddle | ~is_finite)
 
 
+def _holding(loss: Callable[..., Any], held: PyTree) -> Callable[..., Any]:
+    """`loss`, with no derivative for the parameters that are `held`."""
+    if isinstance(loss, SumOfSquares):
+        return dataclasses.replace(loss, residuals=_holding(loss.residuals, held))
+    picks = leaves(held)
+
+    def still(path: KeyPath, x: Any) -> Any:
+        if path not in picks:
+            return x
+        # A whole leaf is not differentiated at all, as its slope may be NaN.
+        fixed = jax.lax.stop_gradient(x)
+        return fixed if picks[path] is True else jnp.where(picks[path], fixed, x)
+
+    return lambda model, *args: loss(jax.tree.map_with_path(still, model), *args)
+
+
 @checked
 def covariance(
     loss: Callable[..., Any],
@@ -160,7 +181,8 @@ def covariance(
 
     Args:
         loss: The loss that was minimised.
-        model: Its minimum, such as `fit.model`.
+        model: Its minimum, or the result of `solve`. Given that result, the parameters
+            that a `Freeze` held in the fit are held here too, with an error of 0.
         args: Further arguments for `loss`.
         absolute: Whether each residual is already divided by its datum's standard
             deviation, so that $s = 1$. It is refused with `robust`.
@@ -184,7 +206,13 @@ def covariance(
             "those depend on the outliers too, and not only on each datum's known "
             "error. Drop `absolute`, and they are estimated from the residuals."
         )
-    parameters = Parameters(model)
+    if isinstance(model, Solution):
+        parameters = Parameters(model.model)
+        held = model._held(parameters.weights)
+        loss = _holding(loss, held)
+    else:
+        parameters = Parameters(model)
+        held = each(lambda _: False, parameters.weights)
     for path, x in leaves(parameters.weights).items():
         if jnp.iscomplexobj(x):
             raise TypeError(
@@ -205,9 +233,14 @@ def covariance(
         errors, matrix = _from_residuals(problem, w, None if absolute else robust)
     else:
         errors, matrix = _from_hessian(Problem.of(loss, parameters, args), w)
+    held = each(
+        lambda x, like: jnp.broadcast_to(x, like.shape), held, parameters.weights
+    )
+    is_held = as_vector(held)[0] > 0
+    matrix = jnp.where(is_held[None] | is_held[:, None], 0, matrix)
     stderr = each(
         lambda x, like: x.astype(like.dtype),
-        parameters.as_tree(errors),
+        parameters.as_tree(jnp.where(is_held, 0, errors)),
         parameters.weights,
     )
-    return Covariance(stderr, matrix, parameters.weights)
+    return Covariance(stderr, matrix, parameters.weights, held)

@@ -67,6 +67,10 @@ class Parameters:
         weights = each(cast_like, self.as_tree(w), self.weights)
         return eqx.combine(overlaid(self._parts, self.weights, weights), self._model)
 
+    def marked(self, tree: PyTree, mark: int) -> PyTree:
+        """`tree`, which is like `weights`, with `mark` for each frozen element."""
+        return overlaid(self._parts, each(lambda _: mark, tree), tree)
+
 
 def elements(weights: PyTree) -> Iterator[tuple[str, KeyPath, tuple[int, ...]]]:
     """The name, leaf and index of each number, in the order of the vector."""

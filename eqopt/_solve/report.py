@@ -20,7 +20,7 @@ def number(value: Any, error: Any = 0) -> str:
     """`value` to the third digit of its error, or else as far as a fit settles it."""
     usual, most = (10, 16) if value.real.dtype.itemsize > 4 else (7, 8)
     if not (0 < error < np.inf and 0 < abs(value) < np.inf):
-        return f"{value:.{usual}g}"
+        return f"{value.item():.{usual}g}"
     lead = int(np.floor(np.log10(abs(value))) - np.floor(np.log10(error)))
     return f"{value:.{min(max(lead + 3, 6), most)}g}"
 

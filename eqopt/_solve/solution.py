@@ -1,5 +1,6 @@
 """What `solve` returns, and how it prints."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.trees import leaves, trainable
+from .._numerics.trees import each, leaves, trainable, without
 from .._typing import PyTree
 from .parameters import elements
 from .report import is_known, number, table
 from .stopping import Code
 
 _NAMES = "converged", "stalled", "non-finite", "unbounded", "max_steps"
+HELD = 2
+_NOTES = {-1: "at its lower bound", 0: "", 1: "at its upper bound", HELD: "held"}
 ADVICE = {
     Code.STALLED: (
         "no step lowers the loss, yet this is not a minimum. The loss may be flat, "
@@ -79,11 +82,18 @@ class Solution(eqx.Module):
     reason: Reason
     steps: Int[Array, "*fits"]
     evaluations: Int[Array, "*fits"]
-    _sides: PyTree
+    _sides: PyTree  # A key of `_NOTES` for each element. Frozen leaves are `None`.
 
     @property
     def converged(self) -> Bool[Array, "*fits"]:
         return self.reason.code == jnp.int32(Code.CONVERGED)
+
+    def _held(self, weights: PyTree) -> PyTree:
+        """For each of `weights`, `True` or bools for the elements that were frozen."""
+        sides = leaves(self._sides)
+        return jax.tree.map_with_path(
+            lambda path, _: sides.get(path, HELD) == HELD, weights
+        )
 
     def __repr__(self) -> str:
         if not (is_known(self.value) and is_known(self.reason.code)):
@@ -98,13 +108,14 @@ class Solution(eqx.Module):
         lines.insert(
             0, failure(Code(int(codes))) if codes else "The fit has converged."
         )
-        values, sides = map(
-            leaves, jax.device_get((trainable(self.model), self._sides))
-        )
-        notes = "", "at its upper bound", "at its lower bound"
+        weights, sides = jax.device_get((trainable(self.model), self._sides))
+        frozen = without(weights, leaves(sides))
+        held = each(lambda x: np.broadcast_to(HELD, x.shape), frozen)
+        values, notes = leaves(weights), leaves(sides) | leaves(held)
+        # Frozen leaves come last, so that a large one does not fill the table.
         rows = (
-            (name, number(values[path][i]), notes[sides[path][i]])
-            for name, path, i in elements(self._sides)
+            (name, number(values[path][i]), _NOTES[notes[path][i]])
+            for name, path, i in itertools.chain(elements(sides), elements(held))
         )
-        size = sum(x.size for x in sides.values())
+        size = sum(x.size for x in values.values())
         return "\n".join(lines + table(("parameter", "value", ""), rows, size))

@@ -29,7 +29,7 @@ from .lbfgs import LBFGS
 from .parameters import Parameters
 from .problem import Problem
 from .quasi_newton import QuasiNewton
-from .solution import ADVICE, Reason, Solution, failure
+from .solution import ADVICE, HELD, Reason, Solution, failure
 from .ssbroyden import SSBroyden
 from .stopping import Code
 from .sum_of_squares import SumOfSquares
@@ -206,7 +206,7 @@ def solve(
     found = _compiled(method, parameters.start, jnp.int32(min(max_steps, 2**31 - 1)))
     found = _unless_failed(found) if throw else found
     sides = each(lambda x: x.real.astype(jnp.int8), parameters.as_tree(found.sides))
-    model = parameters.model_at(found.w)
+    model, sides = parameters.model_at(found.w), parameters.marked(sides, HELD)
     return Solution(
         model, found.value, Reason(found.code), found.steps, found.evaluations, sides
     )

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eqopt import SumOfSquares, covariance, solve
+from eqopt import LBFGS, Freeze, GaussNewton, SumOfSquares, covariance, solve
 from tests.helpers import assert_close
 from tests.solve import decay
 
@@ -92,3 +92,24 @@ def test_a_robust_error_is_the_scatter_of_fits_with_outliers():
     ys = rng.normal(size=shape) * np.where(rng.random(shape) < 0.04, 20, 1)
     means, errors = jax.vmap(fitted)(ys)
     assert abs(errors.mean() / means.std() - 1) < 0.04
+
+
+@pytest.mark.parametrize("is_squares", [True, False])
+def test_what_a_fit_held_is_held_in_its_errors(is_squares):
+    def residuals(p):  # The slope in `power` is NaN.
+        return jnp.polyval(p["w"], -((-X) ** p["power"])) - Y
+
+    squares = (
+        SumOfSquares(residuals, forward=True) if is_squares else SumOfSquares(residuals)
+    )
+    loss = squares if is_squares else lambda p: squares(p)
+    frozen = {"power": True, "w": np.array([True, False, False])}
+    solver = Freeze(GaussNewton() if is_squares else LBFGS(), frozen)
+    fit = solve(loss, {"power": 1.0, "w": jnp.zeros(3)}, solver)
+    matrix = np.pad(np.polyfit(X, Y, 1, cov=is_squares or "unscaled")[1], (2, 0))
+    found = jax.jit(lambda fit: covariance(loss, fit))(fit)
+    assert_close(found.matrix, matrix)
+    assert_close(found.stderr, {"power": 0.0, "w": np.diag(matrix)[1:] ** 0.5})
+    for report in fit, found:
+        held = {x.split()[0] for x in str(report).splitlines() if x.endswith("held")}
+        assert held == {"power", "w[0]"}

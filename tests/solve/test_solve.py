@@ -208,9 +208,8 @@ def test_python_floats_are_fitted_and_the_report_names_them():
     assert_close(fit.model, {**model, "line": Line(slope, 1.0), "rest": (offset, 2.0)})
     assert fit.model["line"].slope.dtype == "float32"
     assert str(fit).splitlines()[0] == "The fit has converged."
-    assert f"rest.0      {fit.model['rest'][0]:.10g}" in str(
-        fit
-    ) and "rest.1" not in str(fit)
+    assert f"rest.0      {fit.model['rest'][0]:.10g}" in str(fit)
+    assert str(fit).split()[-3:] == ["rest.1", "2", "held"]
 
 
 @pytest.mark.whole
@@ -259,3 +258,12 @@ def test_a_second_solve_sees_a_changed_variable_and_compiles_only_for_new_code(c
 def test_mistakes(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         solve(**dict(loss=jnp.sum, model=np.ones(2)) | options)
+
+
+def test_a_large_frozen_leaf_does_not_hide_the_fitted_ones():
+    model = {"a": jnp.ones(40, "bfloat16"), "b": 0.0}
+    solver = eqopt.Freeze(GaussNewton(), eqopt.select.path("a"))
+    fit = solve(SumOfSquares(lambda p: p["b"] - 3), model, solver)
+    rows = [line.split() for line in str(fit).splitlines()]
+    assert rows[3:5] == [["b", "3"], ["a[0]", "1", "held"]]
+    assert rows[-1] == ["and", "11", "more"]
