@@ -28,8 +28,35 @@ class Box(NamedTuple):
         return (w <= self.lower) & (step <= 0) | (w >= self.upper) & (step >= 0)
 
 
+def _check_containers(bound: PyTree, weights: PyTree, name: str) -> None:
+    """Refuse a bound that goes by position where the model goes by name."""
+    parts = nodes(weights)
+    for path, x in nodes(bound).items():
+        if type(x) in (list, tuple) and isinstance(part := parts.get(path), dict):
+            where = f" at {quoted(path)}" if path else ""
+            raise TypeError(
+                f"The {name} bound is a {type(x).__name__}{where}, but `model` is a "
+                f"dict. Give the bound as a dict, with keys from {sorted(part)}."
+            )
+
+
+def _pairs_advice(bounds: Any) -> str:
+    """How to rewrite `bounds`, if it has a pair for each parameter."""
+    if isinstance(bounds, dict):
+        pairs = {
+            key: x
+            for key, x in bounds.items()
+            if isinstance(x, list | tuple) and len(x) == 2
+        }
+        pairs = pairs or {"width": (0, 1)}
+        lower, upper = ({key: x[i] for key, x in pairs.items()} for i in (0, 1))
+        return f"To bound parameters by name, write `bounds=({lower}, {upper})`."
+    return "For a list of pairs, pass `tuple(zip(*bounds))`."
+
+
 def _spread(bound: PyTree, weights: PyTree, name: str, default: float) -> PyTree:
-    """A prefix of the model as a bound for each weight. It may leave out any part."""
+    """A bound for each weight. One number may cover a part, and any may be left out."""
+    _check_containers(bound, weights, name)
     arrays = {path_names(path) for path in leaves(weights)}
     parts = {path_names(path) for path in nodes(weights)}
     found, _ = jax.tree.flatten_with_path(
@@ -75,8 +102,7 @@ def as_box(bounds: Any, weights: PyTree) -> Box | None:
     if is_scipys or not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(
             "`bounds` must be a pair `(lower, upper)`, each of which is `None`, a "
-            "number, or a tree like the model. For a list of pairs, pass "
-            "`tuple(zip(*bounds))`."
+            f"number, or a tree like the model. {_pairs_advice(bounds)}"
         )
     if not jax.tree.leaves(bounds):
         return None

@@ -166,7 +166,7 @@ def covariance(
     loss: Callable[..., Any],
     model: Any,
     *,
-    args: tuple[Any, ...] = (),
+    args: Any = (),
     absolute: bool = False,
 ) -> Covariance:
     r"""The standard errors and the covariance of a fitted model's parameters.
@@ -183,7 +183,7 @@ def covariance(
         loss: The loss that was minimised.
         model: Its minimum, or the result of `solve`. Given that result, the parameters
             that a `Freeze` held in the fit are held here too, with an error of 0.
-        args: Further arguments for `loss`.
+        args: A tuple of further arguments for `loss`.
         absolute: Whether each residual is already divided by its datum's standard
             deviation, so that $s = 1$. It is refused with `robust`.
 

@@ -79,9 +79,14 @@ class Problem(eqx.Module):
         cls,
         loss: Callable[..., Any],
         parameters: Parameters,
-        args: tuple[Any, ...],
+        args: Any,
         box: Box | None = None,
     ) -> Self:
+        if not isinstance(args, tuple):
+            raise TypeError(
+                f"`args` must be a tuple, but got {type(args).__name__}. For one "
+                "argument `y`, write `args=(y,)`, with the comma."
+            )
         is_squares = isinstance(loss, SumOfSquares)
         dtypes = [x.dtype for x in jax.tree.leaves(parameters.weights)]
 

@@ -145,7 +145,7 @@ def solve(
     model: Any,
     solver: OptimizerLike | None = None,
     *,
-    args: tuple[Any, ...] = (),
+    args: Any = (),
     bounds: Any = None,
     rtol: float | None = None,
     max_steps: int = 1000,
@@ -163,7 +163,7 @@ def solve(
             floats outside an `eqx.Module`.
         solver: `GaussNewton`, which is the default for a `SumOfSquares`; `LBFGS`, the
             default otherwise; or `SSBroyden`. In a `Freeze` it holds some parameters.
-        args: Further arguments for `loss`, such as the data.
+        args: A tuple of further arguments for `loss`, such as the data.
         bounds: `(lower, upper)`. Each is `None`, a number, or a prefix of the model in
             which `None` or a missing key is no bound. The guess is moved inside them,
             and `loss` is never evaluated outside. `SSBroyden` takes none.
