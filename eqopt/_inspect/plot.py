@@ -185,7 +185,7 @@ def plot(history: Mapping[str, Any]) -> "Figure":
     optimizer.
 
     Returns:
-        A pyplot figure: call its `savefig`, or `plt.show()`.
+        A pyplot figure. Call its `savefig`, or `plt.show()`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -168,9 +168,10 @@ def run(
         rows: As for `make_step`.
 
     Returns:
-        The model, the optimizer's state, and the history: arrays with `steps` rows,
-        under `step`, `loss`, the names in `metrics`, and `aux`. After an early end the
-        last row repeats, so `history["step"][-1]` is the number of steps taken.
+        The model, the optimizer's state, and the history. The history holds arrays with
+        `steps` rows, under `step`, `loss`, the names in `metrics`, and `aux`. After an
+        early end the last row repeats, so `history["step"][-1]` is the number of steps
+        taken.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

@@ -226,10 +226,10 @@ def fit(
         progress: Whether to show a progress bar.
 
     Returns:
-        The model, in the form that was given, the optimizer's state, and the history:
-        NumPy arrays with a row for each step, those before a resume too, under `step`,
-        `loss`, the names in `metrics`, and `aux`. Those under `validation` and
-        `validation_step` have a row for each call of `validate`.
+        The model, in the form that was given, the optimizer's state, and the history.
+        The history holds NumPy arrays with a row for each step, those before a resume
+        too, under `step`, `loss`, the names in `metrics`, and `aux`. Those under
+        `validation` and `validation_step` have a row for each call of `validate`.
 
     Raises:
         ValueError: If `checkpoint` is of another run, or an epoch has no batch.
