@@ -247,10 +247,13 @@ class LBFGS(AbstractTreeRule[LBFGSState]):
         )
         if (found := optax.tree.get(state, "value")) is not None:
             # A search that fails takes its last trial, however high the loss is there.
+            names = "decrease_error", "curvature_error"
+            errors = [optax.tree.get(state, name, 0.0) for name in names]
+            is_worse = found > value + jnp.where(sum(errors) > 0, 0, abs(value))
             stays = dict(learning_rate=0, value=value, grad=each(jnp.conj, grad))
             for name, x in stays.items():
                 if (tried := optax.tree.get(state, name)) is not None:
-                    x = choose(found > value + abs(value), x, tried)
+                    x = choose(is_worse, x, tried)
                     state = optax.tree.set(state, **{name: each(cast_like, x, tried)})
         if (info := optax.tree.get(state, "info")) is not None:
             # A search that fails reports infinite errors, and a state must be finite.
