@@ -189,8 +189,8 @@ def covariance(
 
     Returns:
         A result that prints as a report. It has `stderr`, a tree like the model; the
-        `matrix`, in the order of the flattened leaves; and the names of those
-        parameters that are `undetermined`.
+        `matrix`, in the order of the flattened leaves, which sorts a dict's keys; and
+        the names of those parameters that are `undetermined`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt

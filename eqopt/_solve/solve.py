@@ -158,15 +158,17 @@ def solve(
     itself, by the implicit function theorem. It is NaN if the fit has not converged.
 
     Args:
-        loss: A smooth function without noise, or a `SumOfSquares`.
+        loss: A smooth function that draws no random batches, or a `SumOfSquares`.
         model: The first guess. Its floating-point arrays are fitted, and so are Python
             floats outside an `eqx.Module`.
         solver: `GaussNewton`, which is the default for a `SumOfSquares`; `LBFGS`, the
-            default otherwise; or `SSBroyden`. In a `Freeze` it holds some parameters.
+            default otherwise; or `SSBroyden`. To hold a parameter at its guess, pass
+            `Freeze(GaussNewton(), select.path("offset"))`.
         args: A tuple of further arguments for `loss`, such as the data.
-        bounds: `(lower, upper)`. Each is `None`, a number, or a prefix of the model in
-            which `None` or a missing key is no bound. The guess is moved inside them,
-            and `loss` is never evaluated outside. `SSBroyden` takes none.
+        bounds: `(lower, upper)`. Each is `None`, a number, or a tree like the model,
+            as in `({"rate": 0.0}, None)`. In a tree, one number may stand for a whole
+            branch, and `None` or a missing key is no bound. The guess is moved inside
+            the bounds, and `loss` is never evaluated outside. `SSBroyden` takes none.
         rtol: The fit has converged when the next step would change each parameter by
             less than `rtol` of its size, or the loss by less than `rtol**2` of its
             value. By default 4e-10 in float64, and 7e-5 in float32.
