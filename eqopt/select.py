@@ -25,7 +25,7 @@ from ._fields.printing import source
 from ._model.layers import TRACE_IT, Reading
 from ._model.masks import AbstractSelector
 from ._model.picks import Paths, Picks, under
-from ._numerics.trees import dotted, is_none, leaves
+from ._numerics.trees import dotted, is_none, leaves, nodes
 from ._typing import checked
 
 __all__ = [
@@ -139,12 +139,23 @@ class _Type(_AbstractNodes):
 class _Where(_AbstractNodes):
     get: Callable[[Any], Any]
 
+    def _parts(self, model: Any) -> list[Any]:
+        """What `get` returns, with the lists that it made, such as slices, opened."""
+        own = set(map(id, nodes(model).values()))
+
+        def opened(x: Any) -> list[Any]:
+            if isinstance(x, list | tuple) and id(x) not in own:
+                return [part for item in x for part in opened(item)]
+            return [x]
+
+        return opened(self.get(model))
+
     def _roots(self, reading: Reading) -> Paths:
         mark = object()
         advice = "Its function must return parts of the model that it is given."
         try:
             marked = eqx.tree_at(
-                self.get, reading.model, replace_fn=lambda _: mark, is_leaf=is_none
+                self._parts, reading.model, replace_fn=lambda _: mark, is_leaf=is_none
             )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             if "_LeafWrapper" in str(error):  # what `tree_at` has in place of an array

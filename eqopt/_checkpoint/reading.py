@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
-from .._numerics.trees import is_none
+from .._numerics.trees import is_none, leaves
 from .._precision.codec import is_quantized
 from .._precision.quantized import Quantized
 from .._protocol.starts import with_starts
@@ -148,15 +148,31 @@ def listed(title: str, lines: list[str]) -> str:
     return "\n  ".join([title, *lines[:5], *more])
 
 
+def _advice(header: Header, like: PyTree) -> str:
+    saved = header["arrays"].keys()
+    wanted = {name_of(path) for path, x in leaves(like).items() if is_stored(x)}
+    holders = {x.partition(".")[0] for x in saved if x.partition(".")[2] in wanted}
+    if len(holders) == 1 and saved.isdisjoint(wanted):
+        return f"To load only that part of the file, pass `prefix={min(holders)!r}`."
+    if saved and saved < wanted:
+        return (
+            "The file has only some of these arrays, as after `checkpoint_frozen=False`"
+            ". Put `None` in `like` for the others, as `eqx.filter` does, and join the "
+            "result to the model with `eqx.combine`. For a model or an optimizer that "
+            "has changed, load first and then call `eqopt.migrate`."
+        )
+    return (
+        "Build `like` as the saved tree was built. To change the model or the "
+        "optimizer, load first and then call `eqopt.migrate`."
+    )
+
+
 def fitted(source: str, header: Header, like: PyTree) -> PyTree:
     """`as_saved`, which must then have the saved classes and arrays."""
     like = as_saved(header, like)
     if found := differences(header, like):
-        error = Misfit(
-            listed(f"{source} does not fit `like`:", found)
-            + "\nBuild `like` as the saved tree was built. To change the model or the "
-            "optimizer, load first and then call `eqopt.migrate`."
-        )
+        title = f"{source} does not fit `like`:"
+        error = Misfit(f"{listed(title, found)}\n{_advice(header, like)}")
         error.lines = found
         raise error
     return like

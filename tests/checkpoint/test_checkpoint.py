@@ -344,3 +344,12 @@ def test_no_array_is_loaded_in_another_dtype(tmp_path):
     path.write_bytes(path.read_bytes().replace(b'"F32"', b'"I32"'))
     with pytest.raises(ValueError, match=r"`w` holds int32\[2\]"):
         load(path, like)
+
+
+def test_a_misfit_says_how_to_load_a_part(tmp_path):
+    path, model = tmp_path / "run", {"base": jnp.ones(2), "head": jnp.ones(3)}
+    save(path, {"model": {**model, "base": None}, "step": jnp.zeros(())})
+    with pytest.raises(ValueError, match="pass `prefix='model'`"):
+        load(path, model)
+    with pytest.raises(ValueError, match="checkpoint_frozen=False.*eqx.combine"):
+        load(path, model, prefix="model")

@@ -128,3 +128,9 @@ def test_matrices_reads_stacked_layers():
 def test_a_selector_prints_as_it_was_written():
     opt = eqopt.AdamW(0.1, mask=select.path("a") & ~select.matrices)
     assert "(select.path('a') & ~select.matrices)" in repr(opt)
+
+
+def test_where_opens_a_slice_inside_a_tuple():
+    model = {"layers": [jnp.ones(2), jnp.ones(2), jnp.ones(2)], "embed": jnp.ones(2)}
+    lower = select.where(lambda m: (m["embed"], m["layers"][:2]))
+    assert lower.mask(model) == {"layers": [True, True, False], "embed": True}

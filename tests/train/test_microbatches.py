@@ -35,9 +35,12 @@ def count(batch):
     return batch["mask"].sum().astype(float)
 
 
+MUON = eqopt.Muon(0.1, views={eqopt.select.path("w"): eqopt.View(out_axes=-1)})
+
+
 @pytest.mark.parametrize(
     "opt",
-    [eqopt.AdamW(0.1), eqopt.Muon(0.1), SAM, eqopt.LBFGS()],
+    [eqopt.AdamW(0.1), MUON, SAM, eqopt.LBFGS()],
     ids=lambda opt: type(opt).__name__,
 )
 def test_unequal_microbatches_give_the_whole_batchs_step(opt, x64):

@@ -236,13 +236,10 @@ def test_idle_state_keeps_its_bits(inner, dtype):
     _, after = run(opt, w, grads[:1], before)
     assert eqx.tree_equal(*(s.inner_state.inner_opt_state for s in (before, after)))
     _, after = run(opt, w, [{**g, "b": None} for g in grads], before)
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(before.inner_state.inner_opt_state),
-        jax.tree.leaves(after.inner_state.inner_opt_state),
-        strict=True,
-    ):
+    found = dict(jax.tree.leaves_with_path(after.inner_state.inner_opt_state))
+    for path, x in jax.tree.leaves_with_path(before.inner_state.inner_opt_state):
         if "'b'" in jax.tree_util.keystr(path):
-            np.testing.assert_array_equal(x, y)
+            np.testing.assert_array_equal(x, found[path])
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 6.01), ("int8", 4.25)])
