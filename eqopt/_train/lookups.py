@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
 from .._numerics.arrays import placed
@@ -64,8 +65,14 @@ def _looked_up(eqn: Any, table: _Table, rest: Sequence[Any]) -> list[Any] | None
     name, params = eqn.primitive.name, eqn.params
     if name in _UNCHANGED:
         return [dataclasses.replace(table, rows=_bound(eqn, [table.rows])[0])]
-    if name in ("reshard", "sharding_constraint"):  # the rows are on every device
+    if name == "sharding_constraint":  # the rows are on every device
         return [table]
+    if name == "reshard":  # and stay so, but the mesh's axes may change their types
+        whole = params["dst_sharding"].update(spec=PartitionSpec())
+        ids, rows = (
+            _bound(eqn, [x], dst_sharding=whole)[0] for x in (table.ids, table.rows)
+        )
+        return [dataclasses.replace(table, ids=ids, rows=rows)]
     if name == "gather" and params["slice_sizes"][0] == 1:
         if 0 not in (axes := params["dimension_numbers"].start_index_map):
             return None
@@ -129,11 +136,10 @@ def _with_table(eqn: Any, values: Sequence[Any]) -> list[Any] | None:
     if name == "scan":
         return _scanned(eqn, values)
     table, *rest = values
-    return (
-        None
-        if any(isinstance(x, _Table) for x in rest)
-        else _looked_up(eqn, table, rest)
-    )
+    if any(isinstance(x, _Table) for x in rest):
+        return None
+    with eqn.ctx.manager:
+        return _looked_up(eqn, table, rest)
 
 
 def _misused(values: Sequence[Any], use: str) -> ValueError:

@@ -133,7 +133,7 @@ def test_on_a_mesh_every_device_has_a_part_of_each_microbatch(kind):
         (dict(microbatches=2), (jnp.ones(4), eqx.nn.State(())), "the pair"),
         (dict(microbatches=2, weight=abs), (jnp.ones(4),), "Take its sum"),
         (dict(per_example=True, weight=abs), (), "takes no mean"),
-        (dict(per_example=True), (jnp.ones(4), eqx.nn.State(())), "mixes the examples"),
+        (dict(per_example=True), (jnp.ones(4), eqx.nn.State(())), "mix the examples"),
     ],
 )
 def test_a_batch_that_cannot_be_split_is_refused(options, args, message):

@@ -75,7 +75,7 @@ def test_large_logits_fall_to_the_threshold(kind, form, microbatches):
 
 
 def test_it_scales_the_stepped_weights_of_sound_heads_and_no_values():
-    w, opt = {"a": {"qkv": jnp.ones((24, 1), jnp.bfloat16)}}, clipping("fused")
+    w, opt = {"a": {"qkv": jnp.ones((24, 2), jnp.bfloat16)}}, clipping("fused")
     logits = jnp.array([[4.0, -9.0, jnp.nan, jnp.inf]])
     grads = jax.tree.map(lambda x: 5 * x, w)
     new, _ = opt.step(grads, w, opt.init(w), aux=logits)
@@ -105,7 +105,7 @@ def test_wrong_recipes_are_refused():
         run(clipping("separate"), model, [model])
     with pytest.raises(ValueError, match="`query` picks no matrix that is trained"):
         run(eqopt.Freeze(clipping("shared keys"), QUERY), model, [model])
-    with pytest.raises(ValueError, match="QKClip reads `aux`.*microbatches=k"):
+    with pytest.raises(ValueError, match="around QKClip.*microbatches=k"):
         eqopt.MultiSteps(clipping("fused"), 2)
 
 
