@@ -84,7 +84,7 @@ def oldest(session: nox.Session) -> None:
 @nox.session(python="3.11")
 def clients(session: nox.Session) -> None:
     """Run the tests with Flax, Haliax and other libraries, on a JAX that they take."""
-    install(session, "test", "clients")
+    install(session, "test", "clients", "haliax")
     session.run(*PYTEST, "tests/clients", *session.posargs)
 
 
