@@ -50,7 +50,7 @@ def test_nnx_optimizer_trains_a_composed_optimizer():
     assert_close(model.frozen.kernel[...], Net(nnx.Rngs(0)).frozen.kernel[...], 0)
 
 
-def test_nnx_optimizer_follows_optax():
+def test_nnx_optimizer_follows_optax(usual_promotion):
     ours, theirs = eqopt.to_optax(eqopt.AdamW(0.05)), optax.adamw(0.05)
     assert_close(train_nnx(ours, 10)[1], train_nnx(theirs, 10)[1], 1e-4)
 
@@ -77,7 +77,7 @@ def test_train_state_trains_a_composed_optimizer():
 
 
 @pytest.mark.parametrize("writer", [optax, compat])
-def test_flax_serialization_of_compat_states(writer):
+def test_flax_serialization_of_compat_states(writer, usual_promotion):
     def fresh(m):
         return create(m.apply_if_finite(m.MultiSteps(optax.adam(0.1), 2), 3))
 

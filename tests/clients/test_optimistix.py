@@ -16,7 +16,7 @@ def minimise(tx, steps):
     ).value
 
 
-def test_it_follows_optax():
+def test_it_follows_optax(usual_promotion):
     ours, theirs = eqopt.to_optax(eqopt.Adam(0.1)), optax.adam(0.1)
     assert_close(minimise(ours, 20), minimise(theirs, 20), 1e-4)
 
