@@ -1,7 +1,7 @@
 """What a hook may know about the model, and about the step that it is working on."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._model.masks import Mask, chosen
 from .._numerics.arrays import as_operand, cast_like, placed_leading, working_dtype
 from .._numerics.random import as_key
-from .._numerics.scalars import scalar
+from .._numerics.scalars import of_operands, scalar
 from .._numerics.trees import each, leaves, only
 from .._optax.bridge import OptimizerLike, as_optimizer
 from .._protocol.call import Call, Want
@@ -80,6 +80,11 @@ class Context(_Surroundings):
         """The weights, in at least float32. `update` then requires `params`."""
         self._call.need_params(self._stage)
         return jax.tree.map(as_operand, self._params)
+
+    def _of_weights(self, fn: Callable[[Params], Array]) -> Array:
+        """`fn(self.weights)`, for a sum or a norm, with no copy of the weights."""
+        self._call.need_params(self._stage)
+        return of_operands(fn, self._params)
 
     @property
     def has_weights(self) -> bool:

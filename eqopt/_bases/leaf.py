@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Inexact, Int, PRNGKeyArray
 
 from .._model.layout import Layout
 from .._numerics.arrays import as_operand, cast_like, placed_leading, working_dtype
+from .._numerics.scalars import of_operands
 from .._numerics.trees import leaves
 from .._protocol.objective import Objective
 from .._protocol.starts import entry_of
@@ -67,7 +68,11 @@ class Leaf:
     @property
     def param(self) -> Inexact[Array, "..."]:
         """The weight. Reading it makes `params` a required argument of `update`."""
-        return self._param()
+        return as_operand(self._param())
+
+    def _of_param(self, fn: Callable[[Array], Array]) -> Array:
+        """`fn(self.param)`, for a sum or a norm, with no copy of the weight."""
+        return of_operands(fn, self._param())
 
     @property
     def key(self) -> PRNGKeyArray:
@@ -145,7 +150,7 @@ class AbstractByLeaf(AbstractHooked[Counted]):
         ) -> tuple[Any, Counted]:
             def param() -> Array:
                 context._call.need_params(self)
-                return as_operand(weight)
+                return weight
 
             (is_usual, layout, masks), (index, decay, factor) = sort, rest
             grad = grad.astype(working_dtype(weight))

@@ -54,7 +54,7 @@ def _on_layers(
 
         def param() -> Array:
             leaf._param()
-            return as_operand(weight)
+            return weight
 
         own = dataclasses.replace(
             leaf,

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._typing import PyTree
 from .arithmetic import bounded
-from .arrays import working_dtype
+from .arrays import as_operand, widen, working_dtype
 from .batched import anywhere
 from .trees import each
 
@@ -68,6 +68,22 @@ def bounded_total(
         return lax.cond(anywhere(~(abs(plain) < 2.0**30)), clamped, lambda: plain)
 
     return lax.platform_dependent(cpu=look_again, default=clamped)
+
+
+def of_operands(fn: Callable[[PyTree], Array], weights: PyTree) -> Array:
+    """`fn` of the weights `as_operand`. An infinite one must make `fn` huge or NaN.
+
+    A CPU would store the operands to sum them, so it first tries the plain weights.
+    """
+
+    def cleaned() -> Array:
+        return fn(jax.tree.map(as_operand, weights))
+
+    def look_again() -> Array:
+        plain = fn(jax.tree.map(widen, weights))
+        return lax.cond(anywhere(~(abs(plain) < 2.0**60).all()), cleaned, lambda: plain)
+
+    return lax.platform_dependent(cpu=look_again, default=cleaned)
 
 
 def inner_product(x: Array, y: Array) -> Array:

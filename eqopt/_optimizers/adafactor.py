@@ -172,7 +172,7 @@ class Adafactor(AbstractFactored, AbstractRule[AdafactorState]):
         if self.clipping_threshold is not None:
             u = clip_to(u, rms(u), self.clipping_threshold)
         if self.multiply_by_parameter_scale:
-            u = u * jnp.maximum(rms(leaf.param), 1e-3)
+            u = u * jnp.maximum(leaf._of_param(rms), 1e-3)
         rate = 1.0 if self.learning_rate is None else self.learning_rate
         descent = rate * u
         if self.momentum is not None:

@@ -50,7 +50,10 @@ def _travelled(
     """
 
     def measured(start: Params, farthest: Array) -> tuple[Array, Array]:
-        distance = sqrt(total(lambda w, w0: abs2(w - w0), context.weights, start))
+        def squared(weights: Params) -> Array:
+            return total(lambda w, w0: abs2(w - w0), weights, start)
+
+        distance = sqrt(context._of_weights(squared))
         reach = farthest * (1 + jnp.maximum(rate, 1))
         return jnp.maximum(farthest, distance), (farthest > 0) & (
             distance > 1.5 * reach

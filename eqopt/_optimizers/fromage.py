@@ -46,5 +46,5 @@ class Fromage(AbstractRule[CountState]):
         factor = (1 + self.learning_rate**2) ** -0.5
         # This is (1 - factor) / learning_rate, without its cancellation or its 0 / 0.
         shrink = self.learning_rate * factor**2 / (1 + factor)
-        ratio = trust_ratio(grad, leaf.param, self.min_norm)
+        ratio = trust_ratio(grad, leaf, self.min_norm)
         return factor * ratio * grad + shrink * leaf.param, state

@@ -66,6 +66,6 @@ class LAMB(AbstractRule[LAMBState]):
     ) -> tuple[Step, LAMBState]:
         found = adam(grad, state, leaf.t, self.b1, self.b2, self.eps, self.eps_root)
         u, mu, nu = stored(found)
-        ratio = trust_ratio(coupled(u, leaf), leaf.param)
+        ratio = trust_ratio(coupled(u, leaf), leaf)
         decay = None if leaf.weight_decay is None else ratio * leaf.weight_decay
         return Step(ratio * u, self.learning_rate, decay), LAMBState(mu, nu)

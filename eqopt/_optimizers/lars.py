@@ -84,7 +84,7 @@ class LARS(AbstractRule[LARSState]):
     ) -> tuple[Step, LARSState]:
         d, rate = coupled(grad, leaf), self.learning_rate
         if "trust_ratio_mask" in leaf.masks:
-            d = d * trust_ratio(d, leaf.param, 0.0, self.trust_coefficient, self.eps)
+            d = d * trust_ratio(d, leaf, 0.0, self.trust_coefficient, self.eps)
         old = TraceState(state.trace)
         update, new = traced(-rate * d, old, self.momentum, self.nesterov)
         return as_step(update, rate), LARSState(new.trace)

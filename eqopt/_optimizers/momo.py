@@ -85,8 +85,12 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
         weights, rate = context.weights, self.learning_rate
         barf = ema(state.barf, context.objective.value, decay)
         gamma = ema(state.gamma, agreement, decay)
-        terms = (each(inner_product, mean, x) for x in (weights, directions))
-        here, slope = two_totals(*terms)
+
+        def products(weights: Params) -> Array:
+            terms = (each(inner_product, mean, x) for x in (weights, directions))
+            return jnp.stack(two_totals(*terms))
+
+        here, slope = context._of_weights(products)
         shrink = 1 + rate * self.weight_decay
         height = shrink * (barf - gamma) + here
         bound = self.lower_bound
@@ -150,7 +154,9 @@ class Momo(_AbstractMomo[MomoState]):
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
         mean = each(lambda g, m: ema(m, bounded(g), decay), grads, state.exp_avg)
-        agreement = bounded_total(inner_product, grads, context.weights)
+        agreement = context._of_weights(
+            lambda w: bounded_total(inner_product, grads, w)
+        )
         steps, scalars = self._model_step(
             agreement, mean, mean, state, context, decay, 1
         )
@@ -212,7 +218,8 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
         mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
         square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
         directions = each(direction, mean, square, context.ages)
-        agreement, mass = dot(grads, context.weights), 1 - self.b1**context.t
+        agreement = context._of_weights(lambda w: dot(grads, w))
+        mass = 1 - self.b1**context.t
         steps, scalars = self._model_step(
             agreement, mean, directions, state, context, self.b1, mass
         )

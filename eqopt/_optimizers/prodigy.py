@@ -115,7 +115,7 @@ class Prodigy(AbstractDistanceAdam[ProdigyState]):
         b3 = b2**0.5 if self.beta3 is None else self.beta3
         rate, growth = self._rate(d, state.count, context.t), d / self.estim_lr0
         first = _first_weights(state.params0, context)
-        past = bounded_total(agreement, grads, first, context.weights)
+        past = context._of_weights(lambda w: bounded_total(agreement, grads, first, w))
         grads = each(bounded, grads)
         numerator = b3 * state.numerator_weighted + growth * rate * past
         numerator = saturated(numerator)

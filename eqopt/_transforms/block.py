@@ -70,7 +70,7 @@ class ScaleByParamBlockRms(_AbstractBlockwise):
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
     ) -> tuple[Array, CountState]:
-        return grad * jnp.maximum(rms(leaf.param), self.min_scale), state
+        return grad * jnp.maximum(leaf._of_param(rms), self.min_scale), state
 
 
 class ScaleByParamBlockNorm(_AbstractBlockwise):
@@ -94,4 +94,4 @@ class ScaleByParamBlockNorm(_AbstractBlockwise):
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
     ) -> tuple[Array, CountState]:
-        return grad * jnp.maximum(norm(leaf.param), self.min_scale), state
+        return grad * jnp.maximum(leaf._of_param(norm), self.min_scale), state

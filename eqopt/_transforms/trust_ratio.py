@@ -8,13 +8,14 @@ from ..extend import AbstractLeafTransform, CountState, Leaf, NonNegative, norm
 
 def trust_ratio(
     update: Array,
-    weight: Array,
+    leaf: Leaf,
     min_norm: Any = 0.0,
     coefficient: Any = 1.0,
     eps: Any = 0.0,
 ) -> Array:
-    """What scales `update` to `coefficient` times `weight`'s norm; 1 if one is zero."""
-    target, size = (jnp.maximum(norm(x), min_norm) for x in (weight, update))
+    """What scales `update` to `coefficient` times the weight's norm; 1 if one is 0."""
+    norms = leaf._of_param(norm), norm(update)
+    target, size = (jnp.maximum(x, min_norm) for x in norms)
     is_void = (target == 0) | (size == 0)
     ratio = coefficient * target / jnp.where(is_void, 1, size + eps)
     return jnp.where(is_void, 1, jnp.minimum(ratio, jnp.finfo(ratio.dtype).max))
@@ -55,7 +56,5 @@ class ScaleByTrustRatio(AbstractLeafTransform[CountState]):
     def direction(
         self, grad: Array, state: CountState, leaf: Leaf
     ) -> tuple[Array, CountState]:
-        ratio = trust_ratio(
-            grad, leaf.param, self.min_norm, self.trust_coefficient, self.eps
-        )
+        ratio = trust_ratio(grad, leaf, self.min_norm, self.trust_coefficient, self.eps)
         return ratio * grad, state
