@@ -67,7 +67,8 @@ def default_recipe(
         learning_rate: The peak rate, as a fraction of each parameter's size, so it is
             not comparable to Adam's. By default it is `2 / sqrt(steps + 200)`. To
             fine-tune a pretrained model, pass a quarter of that or less.
-        weight_decay: Of the matrices, where the step shrinks a weight anyway.
+        weight_decay: Weight decay for matrices. It is cautious: it applies only to
+            the entries that the step already moves towards zero.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -89,13 +90,12 @@ def default_recipe(
             f"{learning_rate}."
         )
     rate = _schedule(None if steps is None else int(steps), learning_rate)
-    b1 = 0.0 if steps is None else 0.8  # ScheduleFree takes the place of momentum
+    b1 = 0.0 if steps is None else 0.6  # ScheduleFree takes the place of momentum
     # Adam decays nothing. It has the value so that `replace` finds only one.
     shared: dict[str, Any] = dict(b1=b1, b2=0.99, eps=_EPS, weight_decay=weight_decay)
     soap = SOAP(
         rate,
         **shared,
-        shampoo_beta=0.95,
         precondition_every=4,
         max_precond_dim=1024,
         fallback=Adam(rate, **shared, mask=False),
