@@ -36,7 +36,11 @@ def _of_value(x: Any) -> Hashable:
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
             return object()
         data = np.ascontiguousarray(jax.random.key_data(x) if is_key else x)
-        return x.dtype, x.shape, hashlib.blake2b(data.ravel().view(np.uint8)).digest()
+        return (
+            x.dtype,
+            x.shape,
+            hashlib.blake2b(data.ravel().view(np.uint8).data).digest(),
+        )
     if isinstance(x, Jaxpr | ClosedJaxpr):
         return _of_program(x)
     if isinstance(x, tuple | list):

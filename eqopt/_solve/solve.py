@@ -66,10 +66,12 @@ def _minimum(
         has_steps = (progress.steps < max_steps) | (progress.evaluations == 0)
         return (progress.code == Code.RUNNING) & has_steps
 
+    def advance(state: Any) -> Any:
+        return method.advance(state)
+
     problem = method.problem
     start = problem.clip(start)
-    first: Any = method.start(start)
-    end = lax.while_loop(goes_on, lambda x: method.advance(x), first).progress
+    end = lax.while_loop(goes_on, advance, method.start(start)).progress
     w, value, grad = end.at
     code = jnp.where(end.code == Code.RUNNING, jnp.int32(Code.MAX_STEPS), end.code)
     if not problem.is_squares:

@@ -52,7 +52,7 @@ def _thinned(x: np.ndarray) -> np.ndarray:
 def _rows_on_host(x: np.ndarray) -> np.ndarray:
     axes = _projection(x.shape[1:])
     x = x[:, *(slice(None, None, stride) for stride, _ in axes)]
-    x = (x.real + x.imag / 2 if np.iscomplexobj(x) else x).astype(np.float64)
+    x = (np.real(x) + np.imag(x) / 2 if np.iscomplexobj(x) else x).astype(np.float64)
     x[~(abs(x) < _HUGE)] = 0
     for _, factors in reversed(axes):
         x = x @ factors
