@@ -52,7 +52,8 @@ class Reason(eqx.Module):
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
 
-    __hash__ = eqx.Module.__hash__
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     def __getitem__(self, index: Any) -> "Reason":
         return Reason(self.code[index])
