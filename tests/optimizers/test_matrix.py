@@ -103,7 +103,7 @@ def test_degenerate_gradients_stay_finite(name):
     opt = eqopt.Stacked(OPTIMIZERS[name], select.path("0"))
     result = run(opt, w, [(zero_and_rank_one, {"kernel": f32([[1, -2, 3, 4]]).T})] * 6)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
-    assert (result[0][0][1] != 1).all()
+    assert (result[0][1]["kernel"] != 1).all()
 
 
 @pytest.mark.parametrize(
