@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from .._numerics.programs import opened
 from . import axes as ax
 from .axes import Factor, Label, Origins, Shape
 from .uses import Evidence, Finding, Use, findings
@@ -106,11 +107,6 @@ def _last(values: Iterable[_Value]) -> int:
     return functools.reduce(operator.or_, (x.last for x in values), 0)
 
 
-def _opened(program: Any) -> Jaxpr:
-    """Older versions of JAX wrap a jaxpr together with its constants."""
-    return getattr(program, "jaxpr", program)
-
-
 def _callee(eqn: JaxprEqn) -> Jaxpr | None:
     """The program of a `jit`, a `checkpoint`, a custom derivative or a `shard_map`."""
 
@@ -118,7 +114,7 @@ def _callee(eqn: JaxprEqn) -> Jaxpr | None:
         return [len(_shape(var)) for var in variables]
 
     for program in (eqn.params.get(name) for name in ("jaxpr", "call_jaxpr")):
-        if isinstance(inner := _opened(program), Jaxpr):
+        if isinstance(inner := opened(program), Jaxpr):
             ends = ranks(inner.invars), ranks(inner.outvars)
             return inner if ends == (ranks(eqn.invars), ranks(eqn.outvars)) else None
     return None
@@ -134,7 +130,7 @@ class _Walk:
         self.batched: set[Label] = set()
 
     def run(self, program: Any, given: Sequence[_Value]) -> list[_Value]:
-        jaxpr = _opened(program)
+        jaxpr = opened(program)
         # Inside a `shard_map` the arrays are smaller.
         known = {
             var: self.sharded(x, _shape(var))
@@ -434,7 +430,7 @@ class _Walk:
             carry = new
 
     def scan(self, eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
-        body = _opened(eqn.params["jaxpr"])
+        body = opened(eqn.params["jaxpr"])
 
         def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             pairs = zip(outer, inner, strict=True)
@@ -467,7 +463,7 @@ class _Walk:
 
 def read_jaxpr(jaxpr: Any, n: int) -> list[Finding]:
     """What each weight is, for a loss whose first `n` arguments are the weights."""
-    shapes = [_shape(var) for var in _opened(jaxpr).invars]
+    shapes = [_shape(var) for var in opened(jaxpr).invars]
     walk, given = _Walk(shapes[:n]), [_Value(ax.unlabelled(x)) for x in shapes]
     labels = []
     for weight, shape in enumerate(shapes[:n]):

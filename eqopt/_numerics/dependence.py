@@ -15,6 +15,8 @@ from typing import Any
 
 from jax.extend.core import Literal
 
+from .programs import opened
+
 NOISE = "noise"
 """The label of an array of random numbers."""
 
@@ -112,7 +114,7 @@ class Walk:
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
         """The dependence of each result, given that of each input."""
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        jaxpr = opened(jaxpr)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(x: Any) -> Dependence:

@@ -9,7 +9,7 @@ With `check_vma=False`, as under `pmap`, JAX records nothing. Such a step then c
 a few elements of each weight between the shards as it runs.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol, runtime_checkable
 
 import equinox as eqx
@@ -17,12 +17,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import (
-    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
-    Jaxpr,
-)
 from jaxtyping import Array
 
+from .._numerics.programs import equations
 from .._numerics.trees import leaves, quoted, swapped
 from .._typing import Params, PyTree, Updates
 from .traits import is_stage, within
@@ -68,15 +65,6 @@ def shard_number(params: Params) -> Array | None:
     """Which of the models in a `shard_map` this is, if there are several."""
     axes = tuple(sorted(varying_axes(params), key=str))
     return lax.axis_index(axes) if axes else None
-
-
-def _equations(program: Any) -> Iterator[Any]:
-    if isinstance(program, tuple | list):
-        yield from (eqn for x in program for eqn in _equations(x))
-    elif isinstance(program, Jaxpr | ClosedJaxpr):
-        for eqn in program.eqns:
-            yield eqn
-            yield from _equations([*eqn.params.values()])
 
 
 def _deed(eqn: Any, axes: set[Hashable] | None) -> str | None:
@@ -125,7 +113,7 @@ def check_shards(
         return grads
 
     program = jax.make_jaxpr(lambda: step(grads))()
-    deeds = [_deed(eqn, axes if is_recorded else None) for eqn in _equations(program)]
+    deeds = [_deed(eqn, axes if is_recorded else None) for eqn in equations(program)]
     for visit in walk(top, model):
         stage = visit.optimizer
         if (visit.hidden or {}).keys() & split or (stage and stage._reads_shapes):

@@ -20,6 +20,7 @@ from jaxtyping import Array, Int
 
 from .._numerics.arrays import placed
 from .._numerics.packed import pack
+from .._numerics.programs import opened
 from .._numerics.trees import leaves, only, quoted
 from .._typing import KeyPath, PyTree
 from .rows import unsharded
@@ -158,7 +159,7 @@ def _arrays(values: list[Any]) -> list[Any]:
 
 
 def _evaluated(closed: Any, arguments: Sequence[Any]) -> list[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = opened(closed)
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     known.update(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
 

@@ -10,22 +10,16 @@ from typing import Any
 
 import jax
 import jax.core
-from jax.extend.core import (
-    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
-    Jaxpr,
-)
+
+from ..._numerics.programs import equations
 
 _CPU_BYTES = 2**30  # far beyond its caches, a CPU gains nothing from more runs at once
 
 
 def bytes_written(program: Any) -> int:
     """The size of all that a jaxpr computes, as if nothing were fused or freed."""
-    if isinstance(program, tuple | list):
-        return sum(map(bytes_written, program))
-    if not isinstance(program, Jaxpr | ClosedJaxpr):
-        return 0
-    results = [x.aval for eqn in program.eqns for x in eqn.outvars]
-    return bytes_written([list(eqn.params.values()) for eqn in program.eqns]) + sum(
+    results = [x.aval for eqn in equations(program) for x in eqn.outvars]
+    return sum(
         math.prod(x.shape) * x.dtype.itemsize
         for x in results
         if isinstance(x, jax.core.ShapedArray)
