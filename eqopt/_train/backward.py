@@ -116,9 +116,9 @@ class Backward:
         self._tied: dict[KeyPath, Array] = {}
 
     def _forward(self, x: PyTree) -> tuple[PyTree, PyTree]:
-        """`Layerwise._forward`, whose scan may widen whole 16-bit stacks on a CPU."""
+        """`Layerwise._forward`, in whose scan an older XLA widens whole stacks."""
         blocks = self._blocks
-        if not blocks.is_stacked:
+        if not blocks.is_stacked or jax.__version_info__ >= (0, 12):
             return self._fn._forward(blocks, x, self._inputs)
         arrays, static = eqx.partition(blocks.node, eqx.is_array)
         arrays, _ = along_layers(arrays)
