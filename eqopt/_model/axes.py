@@ -28,11 +28,17 @@ JOINED = Label(-1, -1)
 
 
 class Factor(NamedTuple):
-    """A reshape drops one of size 1, unless it `is_shard`: one device's single head."""
+    """All or part of an axis.
+
+    Attributes:
+        is_shard: It is one device's share, which a reshape keeps even at size 1.
+        is_outer: It is one side of an outer product of activations.
+    """
 
     size: int
     label: Label | None = None
     is_shard: bool = False
+    is_outer: bool = False
 
 
 Axis: TypeAlias = tuple[Factor, ...]
@@ -117,6 +123,14 @@ def _reshaped(origins: Origins, shape: Shape) -> Origins | None:
 def without(origins: Origins, axes: Iterable[int]) -> Origins:
     gone = set(axes)
     return tuple(axis for i, axis in enumerate(origins) if i not in gone)
+
+
+def crossed(origins: Origins, shared: Sequence[int]) -> Origins:
+    """Those of an outer product, whose two operands both have the `shared` axes."""
+    return tuple(
+        axis if i in shared else tuple(x._replace(is_outer=True) for x in axis)
+        for i, axis in enumerate(origins)
+    )
 
 
 def joined_along(origins: Origins, position: int, size: int) -> Origins:

@@ -12,9 +12,8 @@ axes now lie. The trail ends in a `Use`:
 
 `uses.py` weighs each weight's uses. Two more facts travel with the activations. To find
 the heads, a value knows the last matrices that it came through. And its axes keep the
-labels of the weights' axes that they came from. In `einsum("td,edf->tef", x, w)`, only
-a later matrix with `e` as a batch axis shows that `e` counts experts, and not the heads
-of an attention layer.
+labels of the weights' axes that they came from, from which `roles.py` tells experts
+from attention heads, and learned queries from a LoRA factor.
 
 Primitives are known by name and sub-programs by their shapes, since both their objects
 and their parameters change from one JAX to the next.
@@ -32,6 +31,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from .._numerics.programs import opened
 from . import axes as ax
 from .axes import Factor, Label, Origins, Shape
+from .roles import Roles, labels
 from .uses import Evidence, Finding, Use, findings
 
 _ELEMENTWISE = {
@@ -43,6 +43,7 @@ _REDUCING = {
     *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
     *("reduce_and", "reduce_or", "argmax", "argmin"),
 }
+_RANKING = {"reduce_max", "argmax", "top_k"}
 _REARRANGING = {
     *("transpose", "reshape", "broadcast_in_dim", "squeeze", "unstack", "tile"),
     *("slice", "split", "pad", "all_gather"),
@@ -94,6 +95,11 @@ class _Side(NamedTuple):
         taken = {*self.contracted, *self.batch, *self.group}
         return [i for i in range(len(self.value.origins)) if i not in taken]
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has a free axis that is longer than 1."""
+        return any(ax.size_of(x) > 1 for x in _at(self.value.origins, self.free))
+
 
 def _shape(var: Any) -> Shape:
     return getattr(var.aval, "shape", ())  # a token has none
@@ -123,11 +129,13 @@ def _callee(eqn: JaxprEqn) -> Jaxpr | None:
 class _Walk:
     """One pass over a loss, and the evidence that it collects."""
 
-    def __init__(self, shapes: Sequence[Shape]):
+    def __init__(self, shapes: Sequence[Shape], queries: frozenset[int]):
         self.weights = [Evidence(shape) for shape in shapes]
         self.feeding = 0  # a bit for each matrix whose result meets another
-        self.links: dict[Label, Label] = {}  # a union-find of the axes that line up
-        self.batched: set[Label] = set()
+        self.roles = Roles(shapes)
+        self.queries = queries  # the weights that are known to be a matrix's input
+        # The factors of a product, with their free axes and the other factor's bits.
+        self.factors: dict[int, tuple[set[Label], int]] = {}
 
     def run(self, program: Any, given: Sequence[_Value]) -> list[_Value]:
         jaxpr = opened(program)
@@ -151,7 +159,12 @@ class _Walk:
         if "transpose(" in str(eqn.source_info.name_stack):
             # A `grad` inside the loss, as in a PINN, uses every matrix backwards too.
             return [_Value(ax.unlabelled(x), {}, True, _last(values)) for x in shapes]
+        if name in _RANKING:
+            axes = eqn.params.get("axes", [-1])
+            self.roles.ranked |= self.roles.wholes(_at(values[0].origins, axes))
         match name:
+            case "mul":
+                return [self.times(*values, *shapes)]
             case "dot_general" | "ragged_dot_general":
                 return [self.dot(eqn, *values[:2])]
             case "conv_general_dilated":
@@ -223,7 +236,7 @@ class _Walk:
             values = [self.ended(x) for x in values]
         trails = {i: x for value in reversed(values) for i, x in value.trails.items()}
         axes = zip(*(x.origins for x in values), strict=True)
-        origins = tuple(functools.reduce(self.linked, axis) for axis in axes)
+        origins = tuple(functools.reduce(self.roles.linked, axis) for axis in axes)
         return _Value(origins, trails, is_activation, _last(values))
 
     def record(self, weight: int, trail: _Trail, how: Any, **sides: Any) -> None:
@@ -257,30 +270,6 @@ class _Walk:
             _Value(ax.unlabelled(x), {}, is_activation, _last(values)) for x in shapes
         ]
 
-    # Axes that line up.
-
-    def root(self, label: Label) -> Label:
-        while label in self.links:
-            label = self.links[label]
-        return label
-
-    def linked(self, first: ax.Axis, second: ax.Axis) -> ax.Axis:
-        """One of two axes that meet. Whole axes of weights in them now line up."""
-        for x, y in zip(first, second, strict=False):
-            if x.size != y.size:
-                break
-            if (a := self.whole(x)) and (b := self.whole(y)):
-                a, b = sorted((self.root(a), self.root(b)))
-                self.links |= {b: a} if a != b else {}
-        return first if ax.weight_axes([first]) else second
-
-    def whole(self, factor: Factor) -> Label | None:
-        """The factor's label, if it is all of an axis that is longer than 1."""
-        size, label, _ = factor
-        if label is None or label == ax.JOINED or size == 1:
-            return None
-        return label if self.weights[label.weight].shape[label.axis] == size else None
-
     # Products.
 
     def matrices(self, side: _Side) -> dict[int, _Trail]:
@@ -296,7 +285,8 @@ class _Walk:
             has_both = (any if trail.contracted else all)(map(ax.weight_axes, sides))
             return has_both and all(map(ax.is_labelled, axes))
 
-        return {i: x for i, x in side.value.trails.items() if is_matrix(x)}
+        trails = side.value.trails.items()
+        return {i: x for i, x in trails if i not in self.queries and is_matrix(x)}
 
     def multiplied(
         self, side: _Side, weights: Mapping[int, _Trail], window: Sequence[int] = ()
@@ -321,9 +311,45 @@ class _Walk:
                 indexed=group,
                 window=positions,
             )
-            factors = (x for i in side.batch for x in trail.origins[i])
-            self.batched.update(filter(None, map(self.whole, factors)))
+            self.roles.batched |= self.roles.wholes(_at(trail.origins, side.batch))
         return sum(1 << weight for weight in weights)
+
+    def fed(self, matrix: _Side, given: _Side) -> None:
+        """Note what a matrix does to the axes of its input."""
+        own, summed = (_at(x.value.origins, x.contracted) for x in (matrix, given))
+        self.roles.summed |= labels(summed)
+        self.roles.carried |= labels(_at(given.value.origins, given.free))
+        if len(self.roles.wholes(own)) > 1:
+            for axes in zip(own, summed, strict=True):
+                self.roles.meetings.update(self.roles.pairs(*axes))
+            if sum(x.is_outer for axis in summed for x in axis) > 1:
+                for weight in matrix.value.trails:
+                    self.weights[weight].is_bilinear = True
+
+    def met(self, left: _Side, right: _Side) -> bool:
+        """Note what a product of activations shows. Is it an outer product?"""
+        if left.value.trails or right.value.trails:
+            return False
+        for side, gate in (left, right), (right, left):
+            shared, other = (
+                _at(x.value.origins, (*x.batch, *x.contracted)) for x in (side, gate)
+            )
+            own = _at(side.value.origins, side.free)
+            if not gate.is_wide:
+                self.roles.weigh(shared, own, other, gate.value.is_activation)
+            if side.contracted:
+                kept = ax.without(side.value.origins, side.contracted)
+                self.roles.attended |= labels(kept)
+        return left.is_wide and right.is_wide and not left.contracted
+
+    def times(self, a: _Value, b: _Value, shape: Shape) -> _Value:
+        sizes = zip(*(map(ax.size_of, x.origins) for x in (a, b)), strict=False)
+        shared = [i for i, (m, n) in enumerate(sizes) if m == n]
+        is_outer = self.met(_Side(a, (), shared), _Side(b, (), shared))
+        new = self.merged([self.stretched(x, shape) for x in (a, b)])
+        if is_outer:
+            return dataclasses.replace(new, origins=ax.crossed(new.origins, shared))
+        return new
 
     def applied(self, origins: Origins, sides: Sequence[_Side], used: int) -> _Value:
         """The result of a product in which the weights `used` were matrices."""
@@ -348,7 +374,7 @@ class _Walk:
         )
 
         def result(a: Origins, b: Origins) -> Origins:
-            shared = map(self.linked, _at(a, left.batch), _at(b, right.batch))
+            shared = map(self.roles.linked, _at(a, left.batch), _at(b, right.batch))
             return (*shared, *_at(a, left.free), *_at(b, right.free))
 
         origins, shape = result(lhs.origins, rhs.origins), _shape(eqn.outvars[0])
@@ -356,6 +382,10 @@ class _Walk:
             return self.opaque([lhs, rhs], [shape])[0]
         first, second = self.matrices(left), self.matrices(right)
         if not (first and second):
+            if first or second:
+                self.fed(*((left, right) if first else (right, left)))
+            if self.met(left, right):
+                origins = ax.crossed(origins, range(len(left.batch)))
             used = self.multiplied(left, first) | self.multiplied(right, second)
             return self.applied(origins, (left, right), used)
 
@@ -367,6 +397,8 @@ class _Walk:
                 if trail.contracted:
                     self.multiplied(side, {weight: trail})
                     continue
+                free = labels(_at(trail.origins, side.free))
+                self.factors[weight] = free, sum(1 << i for i in other.trails)
                 pair = trail.origins, beside
                 trails[weight] = trail._replace(
                     origins=result(*pair if side is left else reversed(pair)),
@@ -382,10 +414,11 @@ class _Walk:
         origins[made[1]] = filters = kernel.origins[outputs]
         side = _Side(kernel, (inputs, *window), ())
         used = self.multiplied(side, self.matrices(side), window)
+        self.roles.summed |= labels([image.origins[given[1]]])
         # This is how `vmap` runs the members of an ensemble side by side.
         if len(filters) > 1 and eqn.params["feature_group_count"] > 1:
-            self.linked(filters[:1], image.origins[given[1]])
-            self.batched.update(filter(None, [self.whole(filters[0])]))
+            self.roles.linked(filters[:1], image.origins[given[1]])
+            self.roles.batched |= self.roles.wholes([filters[:1]])
         return self.applied(tuple(origins), (side, _Side(image, (), ())), used)
 
     # Indexing and loops.
@@ -461,16 +494,20 @@ class _Walk:
         return [*results[:n], *map(stacked, results[n:], eqn.outvars[n:])]
 
 
-def read_jaxpr(jaxpr: Any, n: int) -> list[Finding]:
+def read_jaxpr(jaxpr: Any, n: int, queries: frozenset[int] = _NONE) -> list[Finding]:
     """What each weight is, for a loss whose first `n` arguments are the weights."""
     shapes = [_shape(var) for var in opened(jaxpr).invars]
-    walk, given = _Walk(shapes[:n]), [_Value(ax.unlabelled(x)) for x in shapes]
-    labels = []
+    walk = _Walk(shapes[:n], queries)
+    given = [_Value(ax.unlabelled(x)) for x in shapes]
     for weight, shape in enumerate(shapes[:n]):
-        labels += (own := [Label(weight, axis) for axis in range(len(shape))])
-        origins = tuple((Factor(*pair),) for pair in zip(shape, own, strict=True))
+        origins = tuple((Factor(x, Label(weight, i)),) for i, x in enumerate(shape))
         given[weight] = _Value(origins, {weight: _Trail(origins)})
     last = _last([walk.ended(value) for value in walk.run(jaxpr, given)])
-    batched = set(map(walk.root, walk.batched))
-    paired = {label for label in labels if walk.root(label) in batched}
-    return findings(walk.weights, paired, last & ~walk.feeding)
+    # Only their later use shows that what looked like a factor was the input.
+    if found := {
+        weight
+        for weight, (free, other) in walk.factors.items()
+        if walk.feeding & other and walk.roles.are_tokens(free)
+    }:
+        return read_jaxpr(jaxpr, n, queries | found)
+    return findings(walk.weights, walk.roles.experts(), last & ~walk.feeding)

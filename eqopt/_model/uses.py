@@ -53,10 +53,15 @@ def _sorted(axes: Iterable[int]) -> Axes:
 
 @dataclasses.dataclass
 class Evidence:
-    """All that the walk has seen of one weight."""
+    """All that the walk has seen of one weight.
+
+    Attributes:
+        is_bilinear: Its input is an outer product, either side of which may be gates.
+    """
 
     shape: Shape
     uses: set[Use] = dataclasses.field(default_factory=set)
+    is_bilinear: bool = False
 
     def of(self, how: str) -> list[Use]:
         return [use for use in self.uses if use.how == how]
@@ -86,14 +91,17 @@ class Evidence:
         Args:
             lengths: Of the model's stacks of matrices that are indexed. A bias or a
                 gain that is indexed along such a length belongs to such a stack.
-            paired: Its axes that line up with a batch axis of some matrix, as do the
-                experts of an MoE's biases, and of a first layer whose input they share.
+            paired: Its axes that line up with the experts of a mixture, or the members
+                of an ensemble.
             is_last: Whether its result reaches the loss and no other matrix.
         """
         if not self.uses:
             return Finding(None)
         shape, (inputs, outputs) = self.shape, self.sides
-        stack = _union(use.stack for use in self.uses) - inputs - outputs
+        # One product may sum over the experts as well as over the inputs of each.
+        summed = inputs & paired if inputs - paired else _NONE
+        inputs -= summed
+        stack = _union(use.stack for use in self.uses) - inputs - outputs | summed
         entries = _union(use.gathered for use in self.of("elementwise"))
         if self.products:
             stack |= self.chosen
@@ -112,6 +120,7 @@ class Evidence:
             table = Place("embedding", "trace", stacks, _sorted(entries), width)
             return Finding(table, True)
         disagree = any(shape[axis] > 1 for axis in inputs & outputs)
+        disagree |= self.is_bilinear and not summed
         if is_wide and (disagree or (self.of("opaque") and not self.products)):
             return Finding(Place("unknown", "trace", stacks, own[-2:-1], own[-1:]))
         rows = others(len(shape), stacks, _sorted(inputs))

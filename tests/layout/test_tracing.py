@@ -159,6 +159,80 @@ def test_the_biases_of_indexed_experts_are_stacked_and_no_table():
     assert read(use, w=(3, 4, 6), b=(3, 6))["b"] == "3 vectors of 6"
 
 
+def top_two(logits):
+    values, chosen = lax.top_k(logits, 2)
+    return (jax.nn.one_hot(chosen, 3) * jax.nn.softmax(values)[..., None]).sum(1)
+
+
+GATES = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid, "top two": top_two}
+MIXTURES = {
+    "weighted first": lambda g, h, v: jnp.einsum("tef,efd->td", h * g[..., None], v),
+    "one einsum": lambda g, h, v: jnp.einsum("te,tef,efd->td", g, h, v),
+    "flattened": lambda g, h, v: (h * g[..., None]).reshape(5, 18) @ v.reshape(18, 4),
+    "weighted last": lambda g, h, v: jnp.einsum(
+        "te,ted", g, jnp.einsum("tef,efd->ted", h, v)
+    ),
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_experts_are_stacked_wherever_they_are_summed(mixture, gate):
+    def use(router, up, b, down, x, ids):
+        h = jax.nn.gelu(jnp.einsum("td,edf->tef", x, up) + b)
+        return MIXTURES[mixture](GATES[gate](x @ router), h, down)
+
+    assert read(use, router=(4, 3), up=(3, 4, 6), b=(3, 6), down=(3, 6, 4)) == {
+        "router": "matrix of 3x4",
+        "up": "3 matrices of 6x4",
+        "b": "3 vectors of 6",
+        "down": "3 matrices of 4x6",
+    }
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_linear_experts(gate):
+    def after(router, w, x, ids):
+        y = jnp.einsum("td,edf->tef", x, w)
+        return jnp.einsum("te,tef->tf", GATES[gate](x @ router), y)
+
+    def before(router, w, x, ids):
+        pairs = GATES[gate](x @ router)[:, :, None] * x[:, None]
+        return jnp.einsum("ted,edf->tf", pairs, w)
+
+    def at_once(router, w, x, ids):
+        return jnp.einsum("te,td,edf->tf", GATES[gate](x @ router), x, w)
+
+    stack = "3 matrices of 6x4"
+    bilinear = stack if gate == "softmax" else "unknown"
+    for use, expected in (after, stack), (before, bilinear), (at_once, bilinear):
+        assert read(use, router=(4, 3), w=(3, 4, 6))["w"] == expected
+
+
+@pytest.mark.parametrize("shared_keys", [False, True])
+def test_gated_normed_and_rotated_heads_are_no_experts(shared_keys):
+    def use(q, k, gate, o, x, ids):
+        q, k = (jnp.einsum("td,dhk->thk", x, w) for w in (q, k))
+        q = jax.nn.standardize(q) * jnp.ones((5, 1, 2))
+        y = jax.nn.dot_product_attention(q, k, k) * jax.nn.softmax(x @ gate)[..., None]
+        return jnp.einsum("thk,hkd->td", y, o)
+
+    k = 4, 1 if shared_keys else 3, 2
+    found = read(use, q=(4, 3, 2), k=k, gate=(4, 3), o=(3, 2, 4))
+    assert (found["q"], found["o"]) == (MATRIX, "matrix of 4x6")
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_learned_queries_are_the_input_of_their_projection(n, heads):
+    def use(queries, q, k, o, x, ids):
+        q, k = (y.reshape(len(y), heads, -1) for y in (queries @ q, x @ k))
+        return jax.nn.dot_product_attention(q, k, k).reshape(n, 6) @ o
+
+    found = read(use, queries=(n, 4), q=(4, 6), k=(4, 6), o=(6, 4))
+    assert (found["queries"], found["q"]) == (f"vector of {4 * n}", MATRIX)
+
+
 def test_an_ensemble_that_shares_its_input():
     def member(w, x):
         y = lax.conv(x, w["a"], (1,), "SAME") + w["b"][None, :, None]
