@@ -18,6 +18,7 @@ BASES = "AdamW", "Muon", "Prodigy", "ClipByGlobalNorm", "MultiSteps-skip"
 REFUSED = {("Flatten", 2): ["a gradient of None"], ("Offload", 6): ["hypergradients"]}
 # The derivative of a search is the implicit one, which only `solve` gives.
 REFUSED |= {(name, 6): ["hypergradients"] for name in ("LBFGS", "GaussNewton")}
+REFUSED |= {(f"CompressState{x}", 6): ["hypergradients"] for x in ("", "-int4")}
 
 
 def required(name, point):

@@ -23,6 +23,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, BFloat16, UInt16, UInt32
 
 from .._numerics.arrays import cast_like, placed
+from .._numerics.derivatives import without_derivative
 from .._numerics.rounding import (
     as_bfloat16,
     as_bits,
@@ -43,6 +44,10 @@ _SIGN, _LARGEST, _LEAST = 0x8000, 0x7F7F, (127 - 110) << 7
 _MAGNITUDE = np.uint32(2**31 - 1)  # of a float32
 _CUT = 22  # how many of a float32's bits a level of int4 lacks
 _LINEAR = 3  # in int4 a code `c` is `c * (|c| + 3)`, since squares lie too far apart
+_NO_DERIVATIVE = (
+    "CompressState: integer codes cannot carry a derivative from one step to the next, "
+    'so a hypergradient would be wrong. Use "bfloat16" in a run that you differentiate.'
+)
 
 
 def is_quantized(x: Any) -> bool:
@@ -79,6 +84,7 @@ def store(
     """
     if isinstance(old, Quantized):
         x, twin = (y.astype(jnp.float32) for y in (x, x if twin is None else twin))
+        x = without_derivative(x, ValueError(_NO_DERIVATIVE))
         new = _quantize(
             x, twin, salt, first_index(x), old.axis, old.group_size, old.bits
         )

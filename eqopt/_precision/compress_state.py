@@ -69,6 +69,8 @@ class CompressState(AbstractAround[CompressedState]):
     as the lowest. An array whose rows have an odd length gets int8. A state that is
     declared `Sensitive`, such as Lion's or AMSGrad's, is refused.
 
+    Integer codes carry no derivative, so a hypergradient needs bfloat16.
+
     Args:
         inner: An optimizer or an Optax transformation.
         dtype: `"bfloat16"`, `"int8"` or `"int4"`.

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._numerics.derivatives import without_derivative
 from .._numerics.trees import each
 from .._typing import PyTree
 
@@ -64,16 +65,11 @@ def _at_each_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
     return jax.vmap(one)(points, moves)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def searched_by(solver: str, inputs: PyTree) -> PyTree:
     """The `inputs` of a search, which may not be differentiated."""
-    return inputs
-
-
-@searched_by.defjvp
-def _refuse(solver: str, primals: tuple, tangents: tuple) -> NoReturn:
-    raise ValueError(
+    error = ValueError(
         f"{solver} searches for each step, so a derivative through its steps would be "
         "wrong. `eqopt.solve` has the derivative of the minimum. If you need none, put "
         "`jax.lax.stop_gradient` on what goes into the run."
     )
+    return without_derivative(inputs, error)

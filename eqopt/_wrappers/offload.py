@@ -4,6 +4,7 @@ from typing import Any, ClassVar, TypeVar
 import jax
 from jaxtyping import Array
 
+from .._numerics.derivatives import without_derivative
 from .._numerics.memory import fetched, offloaded
 from .._optax.bridge import OptaxLike, as_optimizer
 from .._protocol.optimizer import AbstractOptimizer
@@ -12,25 +13,18 @@ from .._typing import Params, PyTree, Updates
 from ..extend import AbstractWrapper, OptState, Outcome, WrapperContext
 
 State = TypeVar("State")
-
-
-@jax.custom_jvp
-def _without_derivative(x: Array) -> Array:
-    return x
-
-
-@_without_derivative.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "JAX cannot differentiate through a state in the host's memory. Leave Offload "
-        "out of a run that you differentiate."
-    )
+_NO_DERIVATIVE = (
+    "JAX cannot differentiate through a state in the host's memory. Leave Offload out "
+    "of a run that you differentiate."
+)
 
 
 def _offloaded(state: OptState, params: Params) -> OptState:
     def put(slot: Slot) -> Any:
-        stays = slot.leaf is None or slot.value.ndim == 0
-        return slot.value if stays else offloaded(_without_derivative(slot.value))
+        if slot.leaf is None or slot.value.ndim == 0:
+            return slot.value
+        error = NotImplementedError(_NO_DERIVATIVE)
+        return offloaded(without_derivative(slot.value, error))
 
     return jax.tree.structure(state).unflatten(map(put, slots(state, params)))
 

@@ -237,13 +237,10 @@ def _hypergradients(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
     with refusals.allowing("hypergradients"):
         value, slopes = final(given)
         expect_finite(structure.unflatten(slopes), "the hypergradient")
-        is_zero = not any(slope.any() for slope in slopes)
         for i, (path, x) in enumerate(zip(paths, given, strict=True)):
-            # A rule may hold its preconditioner constant, or round its state, so the
-            # slopes of other hyperparameters need only not all be zero.
-            if not is_zero and "learning_rate" not in dotted(path):
-                continue
-            nudge = x / 100
+            nudge = (
+                jnp.where(abs(x) < 1, x * (1 - abs(x)), x) / 100
+            )  # a decay stays < 1
             up, down = (
                 final([*given[:i], y, *given[i + 1 :]])[0]
                 for y in (x + nudge, x - nudge)
@@ -253,8 +250,8 @@ def _hypergradients(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
             slack = abs(predicted) / 4 + 1e-5 * abs(float(value))
             expect(
                 not (predicted < low - slack or predicted > high + slack),
-                f"1% more of {quoted(path)} changes the loss by {up - value:.2g}, but "
-                f"the hypergradient predicts {predicted:.2g}",
+                f"a little more of {quoted(path)} changes the loss by "
+                f"{up - value:.2g}, but the hypergradient predicts {predicted:.2g}",
             )
 
 

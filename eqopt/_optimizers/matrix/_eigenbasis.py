@@ -5,7 +5,6 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jax.lax import Precision
 from jaxtyping import Array
 
@@ -19,6 +18,7 @@ from ...extend import (
     ema,
     refreshed,
 )
+from ._decompositions import eigh, orthonormal, rounding_noise
 from ._linalg import FAST, adjoint, adjoint_times, times, times_adjoint, unit_peak
 
 Sides: TypeAlias = tuple[Array | None, ...]
@@ -68,13 +68,13 @@ def _eigenvectors(factor: Array) -> Array:
     the vectors, and with them the whole run. A second decomposition picks them instead:
     that of a fixed diagonal matrix, projected on the null space.
     """
-    values, vectors = jnp.linalg.eigh(unit_peak(factor))
+    values, vectors = eigh(unit_peak(factor))
     values, vectors = values[::-1], vectors[:, ::-1]
-    is_null = values <= 16 * jnp.finfo(values.dtype).eps * values[0]
+    is_null = values <= rounding_noise(values)
     ramp = jnp.linspace(1, 2, len(values), dtype=values.dtype)
     null = vectors * is_null
     ties = adjoint(null) * ramp @ null + jnp.diag(jnp.where(is_null, 0, ramp - 3))
-    return vectors @ jnp.linalg.eigh(ties)[1]
+    return vectors @ eigh(ties)[1]
 
 
 def init_sides(zeros: Array, longest: int) -> tuple[Sides, Sides]:
@@ -103,9 +103,9 @@ def _power_step(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
     new = list(bases)
     for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
         if factor is not None and basis is not None:
-            image = unit_peak(factor) @ lax.stop_gradient(basis)
+            image = unit_peak(factor) @ basis
             order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
-            new[axis] = jnp.linalg.qr(image[:, order]).Q
+            new[axis] = orthonormal(image[:, order])
             nu = jnp.take(nu, order, axis)
     return tuple(new), nu
 

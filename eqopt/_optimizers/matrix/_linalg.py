@@ -50,8 +50,5 @@ def peak(*xs: Array) -> Array:
 
 
 def unit_peak(x: Array) -> Array:
-    """`x` scaled to a peak of 1, for a decomposition that is not differentiated.
-
-    Its derivative is infinite at the equal eigenvalues that every run begins with.
-    """
-    return lax.stop_gradient(x) * (1 / peak(x))
+    """`x` scaled to a peak of 1, for a decomposition whose vectors have no scale."""
+    return x * (1 / peak(x))

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from ...extend import (
@@ -21,6 +20,7 @@ from ...extend import (
     refreshed,
     sqrt,
 )
+from ._decompositions import orthonormal
 from ._eigenbasis import (
     AbstractEigenRule,
     AbstractEigenState,
@@ -55,7 +55,7 @@ State = TypeVar("State", bound=AbstractKLState)
 def _power_step(factor: Array | None, basis: Array | None) -> Array | None:
     if factor is None or basis is None:
         return None
-    return jnp.linalg.qr(unit_peak(factor) @ lax.stop_gradient(basis)).Q
+    return orthonormal(unit_peak(factor) @ basis)
 
 
 class AbstractKL(AbstractEigenRule[State]):
@@ -123,8 +123,7 @@ class KLShampoo(AbstractKL[KLShampooState]):
 
     The powers use eigenvectors that are kept as in `SOAP`, and running estimates of the
     eigenvalues. Those start at `init_eigenvalue` and have an absolute floor, so with
-    tiny gradients this becomes SGD with momentum. A derivative through the steps holds
-    the eigenvectors constant.
+    tiny gradients this becomes SGD with momentum.
 
     From *Understanding and Improving Shampoo and SOAP via Kullback-Leibler
     Minimization*, arXiv 2509.03378.

@@ -94,8 +94,7 @@ class Kron(AbstractMatrixRule[KronState]):
 
     A fit draws a standard normal $V$, and takes a gradient step on
     $\|Q_L \hat{M} Q_R^T\|_F^2 + \|Q_L^{-T} V Q_R^{-1}\|_F^2$. Each fit changes the
-    factors by a bounded ratio, so small gradients give small steps at first. A
-    derivative through the steps holds the factors constant.
+    factors by a bounded ratio, so small gradients give small steps at first.
 
     From *Preconditioned Stochastic Gradient Descent*, arXiv 1512.04202.
 
@@ -174,8 +173,7 @@ class Kron(AbstractMatrixRule[KronState]):
         is_due = state.waited + 1 >= 1 / jnp.asarray(share)
 
         def fit() -> Any:
-            mean = debias(mu, self.b1, t)
-            return lax.stop_gradient(self._fit(mean, state.factors, matrix.key))
+            return self._fit(debias(mu, self.b1, t), state.factors, matrix.key)
 
         factors = left, right = refreshed(is_due, fit, state.factors)
         scale = peak(mu)

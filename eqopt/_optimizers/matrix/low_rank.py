@@ -1,6 +1,5 @@
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from ...extend import (
@@ -10,9 +9,13 @@ from ...extend import (
     NonNegative,
     Size,
     Summary,
+    abs2,
+    divide,
     refreshed,
+    sqrt,
 )
-from ._linalg import adjoint, tall, times_adjoint, unit_peak
+from ._decompositions import right_vectors
+from ._linalg import tall, times_adjoint, unit_peak
 
 
 class LowRankState(AbstractMatrixState):
@@ -27,10 +30,9 @@ def _leading(grad: Array, old: Array) -> Array:
 
     The decomposition picks their signs at will, and the old momentum is kept.
     """
-    *_, vectors = jnp.linalg.svd(unit_peak(grad), full_matrices=False)
-    new = adjoint(vectors[: old.shape[1]])
-    overlap = (new.conj() * lax.stop_gradient(old)).sum(0)
-    return new * jnp.where(overlap == 0, 1, jnp.sign(overlap))
+    new = right_vectors(unit_peak(grad))[:, : old.shape[1]]
+    overlap = (new.conj() * old).sum(0)
+    return new * jnp.where(overlap == 0, 1, divide(overlap, sqrt(abs2(overlap))))
 
 
 class LowRank(AbstractMatrixWrapper[LowRankState]):
@@ -40,8 +42,7 @@ class LowRank(AbstractMatrixWrapper[LowRankState]):
 
     $P$ is the first $r$ right singular vectors of a recent gradient, or the left ones
     if the matrix is wide. `inner`'s state is kept when $P$ is renewed, and its weight
-    decay acts on the whole matrix. A gradient of zero does not renew $P$. A derivative
-    holds $P$ constant.
+    decay acts on the whole matrix. A gradient of zero does not renew $P$.
 
     From Zhao et al., *GaLore: Memory-Efficient LLM Training by Gradient Low-Rank
     Projection*, arXiv 2403.03507.

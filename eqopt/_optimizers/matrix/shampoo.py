@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from ..._typing import PyTree
@@ -20,6 +19,7 @@ from ...extend import (
     Summary,
     Updates,
     abs2,
+    cast_like,
     debias,
     divide,
     ema,
@@ -27,8 +27,9 @@ from ...extend import (
     refreshed,
 )
 from .._formulas import divide_by_root
+from ._decompositions import inverse_fourth_root
 from ._eigenbasis import accumulated
-from ._linalg import adjoint, peak, unit_peak
+from ._linalg import peak
 
 
 class ShampooState(AbstractMatrixState):
@@ -84,8 +85,7 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     U = \hat{L}^{-1/4} \hat{M} \hat{R}^{-1/4}$$
 
     Hats correct the bias. The roots are computed every `precondition_every` steps, and
-    until the first time the direction is Adam's. A derivative through the steps holds
-    the roots constant, and so is biased.
+    until the first time the direction is Adam's.
 
     From *Scalable Second-Order Optimization for Deep Learning*, arXiv 2002.09018, in
     the variant of arXiv 2309.06497.
@@ -146,13 +146,9 @@ class Shampoo(AbstractMatrixRule[ShampooState]):
     ) -> tuple[Array, ShampooState]:
         def root(factor: Array) -> Array:
             factor = debias(factor, self.b2, matrix.t.astype(factor.real.dtype))
-            values, vectors = jnp.linalg.eigh(unit_peak(factor))
-            # Below this an eigenvalue is rounding noise, which its root would amplify.
-            noise = jnp.finfo(values.dtype).eps * values[-1]
-            values = jnp.maximum(values - jnp.minimum(values[0], 0), noise)
             size = peak(factor)
-            scales = (values + self.matrix_eps / size) ** -0.25 * size**-0.25
-            return vectors * lax.stop_gradient(scales) @ adjoint(vectors)
+            eps = cast_like(self.matrix_eps / size, size)
+            return inverse_fourth_root(factor * (1 / size), eps) * size**-0.25
 
         def block(grad: Array, mean: Array, adam: Array, factors: Any, old: Any) -> Any:
             factors = accumulated(factors, grad, grad, self.b2)

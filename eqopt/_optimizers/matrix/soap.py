@@ -43,8 +43,6 @@ class SOAP(AbstractEigenRule[SOAPState]):
     A matrix's first gradient only sets the eigenvectors $Q_L$ and $Q_R$, and does not
     move it. They then take a step of the power method every `precondition_every` steps.
 
-    A derivative through the steps holds the eigenvectors constant, and so is biased.
-
     From *SOAP: Improving and Stabilizing Shampoo using Adam*, arXiv 2409.11321.
 
     Args:

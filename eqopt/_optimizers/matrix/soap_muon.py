@@ -29,7 +29,7 @@ class SOAPMuon(AbstractMuon[SOAPMuonState]):
     U = s \cdot \text{orthogonalize}\left(Q_L \frac{H}{\sqrt{v}} Q_R^T\right)$$
 
     $Q_L$ and $Q_R$ follow the eigenvectors of the averages of $G G^T$ and $G^T G$. The
-    first step, which has none yet, is Muon's. A derivative holds them constant.
+    first step, which has none yet, is Muon's.
 
     From Vyas et al., *SOAP-Muon*, as it runs in modded-nanogpt's optimization track.
     That code also blends $D$ back in for the attention's output matrix; this does not.
