@@ -5,6 +5,11 @@ column of the Jacobian has had, so its units cancel. A step that gains what the 
 model promised widens the ball, and a poor one narrows it. This is Moré's method, from
 *The Levenberg-Marquardt algorithm: implementation and theory*, 1978.
 
+In a narrow valley that bends, a straight step runs into the wall, and the region would
+shrink until the solve crawls. So in a long solve, a step that the region has
+shortened, and that gains too little, gets a short *correction* from where it landed.
+The two are judged as one.
+
 With bounds, a parameter is held while the gradient presses it against one. A parameter
 that would cross a bound is stopped, and the step of the others is found again.
 """
@@ -35,6 +40,8 @@ from .stopping import (
 from .subproblems import Steps, Subproblem, blank, linearise
 
 _REJECTIONS = 30
+_CRAWLING = 20  # evaluations, before which a correction seldom repays its own
+_CORRECTION = 1 / 8  # of the step's length
 
 
 class _State(NamedTuple):
@@ -46,6 +53,7 @@ class _State(NamedTuple):
         is_fresh: Whether `trial` is a start, from which the scale is measured anew.
         is_probe: Whether `trial` is a probe, which settles the verdict.
         is_limited: Whether the region has shortened the step to `trial`.
+        promised: If `trial` is a correction, the gain that its step promised; else 0.
         was_stopped: Which parameters the last step taken had stopped at a bound.
         is_stopped: The same for the step to `trial`.
     """
@@ -59,6 +67,7 @@ class _State(NamedTuple):
     is_fresh: Bool[Array, ""]
     is_probe: Bool[Array, ""]
     is_limited: Bool[Array, ""]
+    promised: Array
     was_stopped: Bool[Array, " n"]
     is_stopped: Bool[Array, " n"]
 
@@ -80,13 +89,24 @@ class TrustRegion(eqx.Module):
             is_fresh=jnp.array(True),
             is_probe=jnp.array(False),
             is_limited=jnp.array(False),
+            promised=jnp.zeros((), w.dtype),
             was_stopped=no,
             is_stopped=no,
         )
 
     def advance(self, state: _State) -> _State:
         trial, linear = linearise(self.problem, self.solver, state.trial)
-        return self._propose(self._judge(state, trial, linear), trial)
+        state = self._judge(state, trial, linear)
+        corrects = state.promised > 0
+        landed = state._replace(
+            progress=state.progress._replace(at=trial),
+            linear=linear,
+            radius=_CORRECTION * state.radius,
+        )
+        aim, steps, is_stopped = self._steps(choose(corrects, landed, state))
+        corrected = state._replace(trial=jnp.where(jnp.isfinite(aim), aim, trial.w))
+        proposed = self._propose(state, trial, aim, steps, is_stopped)
+        return choose(corrects, corrected, proposed)
 
     def _rounding(self, at: Point, linear: Subproblem) -> Array:
         """The error in the residuals that rounding the parameters alone would cause."""
@@ -97,6 +117,8 @@ class TrustRegion(eqx.Module):
         at, step = state.progress.at, trial.w - state.progress.at.w
         promised = -product(at.grad, step)
         promised -= state.linear.squared(self.problem, self.solver, step) / 2
+        is_corrected = state.promised > 0
+        promised = jnp.where(is_corrected, state.promised, promised)
         gained = at.value - trial.value
         # A gain that is lost in the rounding of the loss still shows in its gradients.
         blur = jnp.sqrt(at.value) * self._rounding(at, state.linear)
@@ -104,12 +126,16 @@ class TrustRegion(eqx.Module):
         is_level = (jnp.maximum(abs(gained), promised) <= blur) & ~state.is_limited
         gained = jnp.where(is_level, -product(at.grad + trial.grad, step) / 2, gained)
         ratio = jnp.where(trial.is_finite & (promised > 0), gained / promised, -1)
-        is_step = (ratio > 1e-4) & ~state.is_fresh & ~state.is_probe
+        is_ordinary = ~state.is_fresh & ~state.is_probe
+        corrects = is_ordinary & state.is_limited & ~is_corrected & (ratio < 0.75)
+        corrects &= trial.is_finite & (promised > 0)
+        corrects &= state.progress.evaluations >= _CRAWLING
+        is_step = (ratio > 1e-4) & is_ordinary & ~corrects
 
         widens = (ratio > 0.75) & state.is_limited
         radius = jnp.where(widens, 2 * state.radius, state.radius)
         taken = jnp.fmin(length(state.scale * step), state.radius)
-        radius = jnp.where(ratio < 0.25, taken / 4, radius)
+        radius = jnp.where((ratio < 0.25) & ~corrects, taken / 4, radius)
         scale = jnp.where(is_step, jnp.maximum(state.scale, linear.norms), state.scale)
         # At first the parameters may change by their own size, if they have one.
         size, misfit = length(linear.norms * trial.w), jnp.sqrt(trial.value)
@@ -120,13 +146,15 @@ class TrustRegion(eqx.Module):
             linear=choose(moves, linear, state.linear),
             scale=jnp.where(state.is_fresh, linear.norms, scale),
             radius=jnp.where(state.is_fresh, jnp.maximum(size, least), radius),
-            rejections=jnp.where(moves, 0, state.rejections + 1),
+            rejections=jnp.where(moves, 0, state.rejections + ~corrects),
+            promised=jnp.where(corrects, promised, 0),
             was_stopped=jnp.where(is_step, state.is_stopped, state.was_stopped),
         )
 
-    def _steps(self, state: _State, free: Array) -> tuple[Vector, Steps, Array]:
+    def _steps(self, state: _State) -> tuple[Vector, Steps, Array]:
         """The next trial, the steps without bounds, and what a bound has stopped."""
         w, box = state.progress.at.w, self.problem.box
+        free = self.problem.free(w, -state.progress.at.grad)
         # Under `vmap`, a fit that has ended must not ask the whole batch for more work.
         radius = jnp.where(state.progress.code == Code.RUNNING, state.radius, jnp.inf)
 
@@ -152,12 +180,13 @@ class TrustRegion(eqx.Module):
         step = lax.cond(anywhere(is_stopped.any()), others, lambda: steps.within)
         return near.clip(w + step), steps, is_stopped
 
-    def _propose(self, state: _State, last: Point) -> _State:
+    def _propose(
+        self, state: _State, last: Point, trial: Vector, steps: Steps, is_stopped: Array
+    ) -> _State:
         """The next trial, or the verdict."""
         progress, norms, eps = state.progress, state.linear.norms, self.problem.eps
         at = progress.at
         free = self.problem.free(at.w, -at.grad)
-        trial, steps, is_stopped = self._steps(state, free)
 
         gain = abs(product(at.grad, steps.newton))
         is_done = progress.is_done(steps.newton, self.rtol)

@@ -192,6 +192,16 @@ def test_nists_certified_values_and_standard_errors(name):
     assert nist.digits(errors, problem["certified_sd"]) >= 4 - 2 * (name == "Lanczos1")
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_narrow_valley_that_bends_is_followed_to_its_end(dtype):
+    problem, residuals = nist.PROBLEMS["Bennett5"], nist.residuals("Bennett5", dtype)
+    with jax.enable_x64(dtype is np.float64):
+        fit = solve(SumOfSquares(residuals), dtype(problem["start1"]), max_steps=200)
+    exact = nist.residuals("Bennett5")
+    found, least = (exact(np.float64(b)) for b in (fit.model, problem["certified"]))
+    assert found @ found < 1.02 * (least @ least)
+
+
 def test_python_floats_are_fitted_and_the_report_names_them():
     class Line(eqx.Module):
         slope: jax.Array
