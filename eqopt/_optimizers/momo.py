@@ -5,6 +5,7 @@ from typing import Any, ClassVar, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._numerics.arithmetic import bounded
@@ -61,6 +62,7 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
     adapt_lower_bound: eqx.AbstractVar[bool]
 
     flattenable: ClassVar[bool] = True
+    bounds_gradients: ClassVar[bool] = False  # each use does
     # The step solves a problem in which every weight decays alike.
     mask: ClassVar[None] = None
 
@@ -69,7 +71,7 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
 
     def _model_step(
         self,
-        agreement: Array,
+        grads: Updates,
         mean: PyTree,
         directions: Updates,
         state: MomoState | MomoAdamState,
@@ -77,20 +79,22 @@ class _AbstractMomo(AbstractTreeRule[Counted]):
         decay: Any,
         mass: Any,
     ) -> tuple[PyTree, list[Array]]:
-        """The steps and the scalars.
-
-        `agreement` is the inner product of the gradients and the weights, and the
-        averages' weights add up to `mass`.
-        """
+        """The steps and the scalars. The averages' weights add up to `mass`."""
+        agreement = context._of_weights(
+            lambda w: bounded_total(inner_product, grads, w)
+        )
         weights, rate = context.weights, self.learning_rate
         barf = ema(state.barf, context.objective.value, decay)
         gamma = ema(state.gamma, agreement, decay)
 
-        def products(weights: Params) -> Array:
-            terms = (each(inner_product, mean, x) for x in (weights, directions))
-            return jnp.stack(two_totals(*terms))
+        def apart() -> tuple[Array, Array]:
+            """The directions enter no branch, for which a CPU would store them."""
+            return context._of_weights(lambda w: dot(mean, w)), dot(mean, directions)
 
-        here, slope = context._of_weights(products)
+        terms = (each(inner_product, mean, x) for x in (weights, directions))
+        here, slope = lax.platform_dependent(
+            cpu=apart, default=lambda: two_totals(*terms)
+        )
         shrink = 1 + rate * self.weight_decay
         height = shrink * (barf - gamma) + here
         bound = self.lower_bound
@@ -142,7 +146,6 @@ class Momo(_AbstractMomo[MomoState]):
     weight_decay: NonNegative = 0.0
     adapt_lower_bound: bool = eqx.field(default=False, static=True)
 
-    bounds_gradients: ClassVar[bool] = False  # each use does
     reads_age: ClassVar[bool] = False
 
     def init_state(self, context: InitContext) -> MomoState:
@@ -154,12 +157,7 @@ class Momo(_AbstractMomo[MomoState]):
     ) -> tuple[PyTree, MomoState]:
         decay = jnp.where(state.count == 0, 0, scalar(self.beta, grads))
         mean = each(lambda g, m: ema(m, bounded(g), decay), grads, state.exp_avg)
-        agreement = context._of_weights(
-            lambda w: bounded_total(inner_product, grads, w)
-        )
-        steps, scalars = self._model_step(
-            agreement, mean, mean, state, context, decay, 1
-        )
+        steps, scalars = self._model_step(grads, mean, mean, state, context, decay, 1)
         return steps, MomoState(mean, *scalars)
 
 
@@ -211,16 +209,16 @@ class MomoAdam(_AbstractMomo[MomoAdamState]):
     ) -> tuple[PyTree, MomoAdamState]:
         def direction(m: Array, v: Array, t: Array) -> Array:
             one = jnp.ones_like(t)
-            # `m` itself, except for a leaf that joined late and has a bias of its own.
-            m = m * (debias(one, self.b1, t) / debias(one, self.b1, context.t))
-            return divide_by_root(m, debias(v, self.b2, t), self.eps)
+            # 1, except for a leaf that joined late and has a bias of its own.
+            own = debias(one, self.b1, context.t) / debias(one, self.b1, t)
+            return divide_by_root(m, debias(v, self.b2, t) * own**2, self.eps * own)
 
-        mean = each(lambda g, m: ema(m, g, self.b1), grads, state.exp_avg)
-        square = each(lambda g, v: ema(v, abs2(g), self.b2), grads, state.exp_avg_sq)
+        clamped = each(bounded, grads)
+        mean = each(lambda g, m: ema(m, g, self.b1), clamped, state.exp_avg)
+        square = each(lambda g, v: ema(v, abs2(g), self.b2), clamped, state.exp_avg_sq)
         directions = each(direction, mean, square, context.ages)
-        agreement = context._of_weights(lambda w: dot(grads, w))
         mass = 1 - self.b1**context.t
         steps, scalars = self._model_step(
-            agreement, mean, directions, state, context, self.b1, mass
+            grads, mean, directions, state, context, self.b1, mass
         )
         return steps, MomoAdamState(mean, square, *scalars)

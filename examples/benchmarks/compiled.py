@@ -137,6 +137,12 @@ def main(argv=None):
         rows.append([name, ours[0] / theirs[0], *joined([ours, theirs])])
     show("One block: eqopt / Optax", ["optimizer", "ratio", *columns], rows)
 
+    rows = []
+    for name in ["DoG", "DoWG", "Prodigy"][first]:
+        opts = zoo.built(*zoo.twins()[name])
+        rows.append([name, *joined(figures(x, params, devices(1), 1000) for x in opts)])
+    show("The whole model, over 1,000 steps: eqopt / Optax", ["step", *columns], rows)
+
     stacked, opts = multiplied(params)
     rows = [
         [name, *(f"{figures(opt, stacked, on)[0]:.2f}" for on in (cpu, devices(1)))]
