@@ -34,7 +34,7 @@ from .frugal import frugal_step, with_rows
 from .loss import BatchLoss, Evaluation, Loss
 from .microbatches import Inputs
 from .reading import check_reading
-from .skips import keeping_layers, unless_empty
+from .skips import check_layers_can_be_kept, keeping_layers, unless_empty
 
 Logs = dict[str, Any]
 
@@ -94,6 +94,8 @@ def _check_packed(given: Packed, per_example: bool) -> None:
             "`state` was made from the pair `(model, eqx.nn.State)`. Make it from the "
             "model alone: `opt.init(model)`."
         )
+    if isinstance(carry.layers, eqx.nn.State):
+        check_layers_can_be_kept(opt)
     check_state(carry.state, abstract_state(opt, carry.model))
     top = Child(opt, carry.state, trainable(carry.model))
     check_minimises(top, carry.model)
@@ -201,7 +203,7 @@ class Trainer(eqx.Module):
         if loss.in_backward or loss.rows:
             paths = self._paths(carry)
             new, found = frugal_step(batch_loss, stepping, carry, paths, scale, extra)
-            new = keeping_layers(opt, carry, new, found.extra.get("weight"))
+            new = keeping_layers(opt, carry, new, found)
             grad = found.mean if scale is None else unscaled(found.mean, scale)
             return Stepped(new, found.value, found.aux, grad, None)
 
@@ -222,7 +224,7 @@ class Trainer(eqx.Module):
             found.grads, model, state, conjugate=False, **given | extra
         )
         new = Carry(model, found.layers, state)
-        new = keeping_layers(opt, carry, new, found.extra.get("weight"))
+        new = keeping_layers(opt, carry, new, found)
         return Stepped(new, found.value, found.aux, grad, found.losses)
 
     def logs(self, before: PyTree, after: Stepped) -> Logs:

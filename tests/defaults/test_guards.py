@@ -115,6 +115,28 @@ def test_a_skipped_step_keeps_the_running_statistics(opt, size):
     assert eqopt.metrics(opt, state)["skipped"] == 1 and eqx.tree_equal(new, pair)
 
 
+@pytest.mark.parametrize(
+    "opt",
+    [
+        eqopt.MultiSteps(eqopt.ApplyIfFinite(SGD(0.1)), 3),
+        eqopt.from_optax(optax.apply_if_finite(optax.sgd(0.1), 5)),
+    ],
+)
+def test_a_bad_batch_spares_the_statistics_before_a_guard_reports_it(opt):
+    step, pair = eqopt.make_step(normalised, opt, donate=False), batch_norm()
+    new, state, _ = step(pair, opt.init(pair[0]), f32([[np.nan], [1]]))
+    assert eqx.tree_equal(new, pair)
+    new, _, _ = step(new, state, f32([[3], [1]]))
+    expected, _, _ = step(pair, opt.init(pair[0]), f32([[3], [1]]))
+    assert eqx.tree_equal(new[1], expected[1]) and not eqx.tree_equal(new[1], pair[1])
+
+
+def test_a_spike_that_would_be_found_too_late_for_the_statistics_is_refused():
+    opt, pair = eqopt.MultiSteps(eqopt.SkipSpikes(SGD(0.1)), 2), batch_norm()
+    with pytest.raises(ValueError, match="Put SkipSpikes outside"):
+        eqopt.make_step(normalised, opt)(pair, opt.init(pair[0]), f32([[3], [1]]))
+
+
 @pytest.mark.parametrize("microbatches", [1, 2])
 @pytest.mark.parametrize("opt", [SGD(0.5, 0.9), eqopt.MultiSteps(SGD(0.5, 0.9), 2)])
 def test_a_batch_without_weight_takes_no_step(opt, microbatches):

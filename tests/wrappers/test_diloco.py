@@ -46,6 +46,20 @@ def test_workers_match_numpy_though_one_skips_a_step(kind):
         assert_close(w, fast, 1e-5)
 
 
+def test_a_worker_with_an_empty_batch_only_takes_part_in_the_exchange():
+    opt = eqopt.DiLoCo(eqopt.SGD(1.0), 1, 1.0, 0.0, axis_name="x")
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    local = eqopt.make_step(lambda w, m: jnp.sum(w * m) / m.sum(), opt, weight=jnp.sum)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def step(*trees):
+        return local(*jax.tree.map(lambda x: x[0], trees))[0][None]
+
+    w, masks = jnp.zeros((4, 1)), jnp.ones((4, 2)).at[1].set(0)
+    assert_close(step(w, jax.vmap(opt.init)(w), masks), np.full((4, 1), -0.75))
+
+
 def test_workers_exchange_only_in_the_branch_of_an_outer_step():
     (step, placed), w = on_workers(AxisType.Auto), jnp.ones((4, 5))
     text = step.lower(*placed((w, w, jax.vmap(OPT.init)(w)))).compile().as_text()
