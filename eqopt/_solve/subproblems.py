@@ -13,7 +13,7 @@ from . import jacobians
 from .dense import Vector, length, product
 from .gauss_newton import GaussNewton
 from .problem import Problem
-from .stopping import Point
+from .stopping import Point, choose
 
 _SLACK = 1.1
 
@@ -80,10 +80,13 @@ class Factored(NamedTuple):
         least = 4 * len(scaled) ** 0.5 * problem.eps
 
         def general() -> Steps:
-            return _by_singular_values(scaled, target, radius, least)
+            """Under `vmap` all fits come here. The plain ones bring the least work."""
+            matrix = jnp.where(is_plain, 0, scaled)
+            found = _by_singular_values(matrix, target, radius, least)
+            return choose(is_plain, plain, found)
 
         if len(scaled) < len(units):
-            found = general()
+            found = _by_singular_values(scaled, target, radius, least)
         else:
             # Most steps fit in the region, and need no decomposition but the first.
             inverse = solve_triangular(scaled, jnp.eye(len(units), dtype=units.dtype))
