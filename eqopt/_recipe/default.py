@@ -38,10 +38,10 @@ def _schedule(
     steps: int | None, peak: Number | None
 ) -> WarmupInverseSqrt | WarmupStableDecay:
     if peak is None:
-        peak = float(f"{2 / math.sqrt((steps or 0) + _SHORT_RUN):.3g}")
+        peak = float(f"{2.5 / math.sqrt((steps or 0) + _SHORT_RUN):.3g}")
     if steps is None:
         return WarmupInverseSqrt(peak, warmup_steps=10, timescale=_SHORT_RUN)
-    return WarmupStableDecay(peak, steps // 20, steps, round(0.6 * steps))
+    return WarmupStableDecay(peak, steps // 50, steps, round(0.8 * steps))
 
 
 @checked
@@ -55,7 +55,8 @@ def default_recipe(
 
     It is `SOAP` for matrices and `Adam` for other parameters, with steps in proportion
     to each parameter's size, a warm-up and a cooldown. It clips a gradient that is an
-    outlier, and skips one that is not finite. Print it to see the call that builds it.
+    outlier, and skips one that is not finite. A pretrained model is recognized by its
+    weights, and gets 0.15 of the rate. Print the recipe to see the call that builds it.
 
     A matrix starts to move on the second step. If the layout of a parameter cannot be
     told from the model, `init` asks for `trace_layout`.
@@ -65,8 +66,7 @@ def default_recipe(
             Without it the recipe is `ScheduleFree`: stop at any time, and evaluate the
             weights that `eval_params` gives.
         learning_rate: The peak rate, as a fraction of each parameter's size, so it is
-            not comparable to Adam's. By default it is `2 / sqrt(steps + 200)`. To
-            fine-tune a pretrained model, pass a quarter of that or less.
+            not comparable to Adam's. By default it is `2.5 / sqrt(steps + 200)`.
         weight_decay: Weight decay for matrices. It is cautious: it applies only to
             the entries that the step already moves towards zero.
 
@@ -92,7 +92,7 @@ def default_recipe(
     rate = _schedule(None if steps is None else int(steps), learning_rate)
     b1 = 0.0 if steps is None else 0.6  # ScheduleFree takes the place of momentum
     # Adam decays nothing. It has the value so that `replace` finds only one.
-    shared: dict[str, Any] = dict(b1=b1, b2=0.99, eps=_EPS, weight_decay=weight_decay)
+    shared: dict[str, Any] = dict(b1=b1, b2=0.97, eps=_EPS, weight_decay=weight_decay)
     soap = SOAP(
         rate,
         **shared,
@@ -100,7 +100,8 @@ def default_recipe(
         max_precond_dim=1024,
         fallback=Adam(rate, **shared, mask=False),
     )
-    opt = CautiousWeightDecay(RelativeSteps(soap))
+    relative = RelativeSteps(soap, scale_rate=0.5, pretrained_factor=0.15)
+    opt = CautiousWeightDecay(relative)
     if steps is None:
         opt = ScheduleFree(opt)
     return ApplyIfFinite(Chain(ZClip(max_norm=None), opt))

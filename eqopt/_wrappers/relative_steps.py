@@ -1,16 +1,21 @@
 import math
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from .._fields.checked import is_zero
 from .._numerics.rarely import rarely
+from .._numerics.scalars import inner_product, saturated
 from .._numerics.trees import unzip
 from ..extend import (
     AbstractState,
     AbstractWrapper,
     Layout,
+    NonNegative,
     OptState,
     Outcome,
     Positive,
@@ -23,21 +28,32 @@ from ..extend import (
     abs2,
     by_layer,
     cast_like,
+    divide,
     each,
     lined_up,
     sqrt,
+    widen,
 )
+from ._pretrained import is_pretrained
 from ._steps import layer_zeros
 
 
 class RelativeStepsState(AbstractState):
-    """The `origin` and the `least_size` of each leaf, or of each layer of a stack.
+    """A few numbers for each leaf, or for each layer of a stack.
 
-    Both are 0 until the leaf's first step, since weights may be loaded after `init`.
+    All are 0 until the leaf's first step, since weights may be loaded after `init`.
+
+    Attributes:
+        origin: $c$.
+        least_size: The least $s$.
+        slopes: The norm of all $d$ so far.
+        pretrained: 1 if the weights were found to be trained, and else 0.
     """
 
     origin: Summary
     least_size: Summary
+    slopes: Summary
+    pretrained: Summary
     inner_state: OptState
 
 
@@ -73,6 +89,23 @@ def _scaled(
     return step._replace(direction=direction), origin, least
 
 
+@eqx.filter_jit
+def _resized(
+    step: Step, weight: Array, grad: Array, slopes: Array, layout: Layout, rate: Any
+) -> tuple[Step, Array]:
+    def shrinkage(weight: Array, grad: Array, slopes: Array) -> tuple[Array, Array]:
+        slope = cast_like(saturated(inner_product(grad, weight).sum()), slopes)
+        # Before a normalization the slope is only rounding, and must not be amplified.
+        chance = cast_like(_rms(grad) * _rms(weight) * weight.size**0.5, slopes)
+        slopes = saturated(jnp.hypot(slopes, slope))
+        return jnp.clip(divide(3 * slope, slopes + chance / 3), -1, 1), slopes
+
+    share, slopes = by_layer(shrinkage, layout)(weight, widen(grad), slopes)
+    extra = lined_up(rate * share, weight.ndim).astype(weight.dtype) * weight
+    direction = step.direction + extra.astype(step.direction.dtype)
+    return step._replace(direction=direction), slopes
+
+
 class RelativeSteps(AbstractWrapper[RelativeStepsState]):
     r"""Scale each parameter's step by its size, so that one rate suits all of them.
 
@@ -89,13 +122,24 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
     noisy steps, unless the rate falls with the length of the run or there is decay.
 
     The idea is from Shazeer and Stern, *Adafactor*, arXiv 1804.04235, whose least size
-    is a constant, as in `ScaleByParamBlockRms`.
+    is a constant, as in `ScaleByParamBlockRms`. A step on a matrix's scale is from
+    ScaledAdam, in Yao et al., *Zipformer*, arXiv 2310.11230.
 
     Args:
         inner: One of eqopt's optimizers, or a `Chain` or `Route` that ends in them. Its
             direction should be of size 1 or so, as Adam's is.
         max_rms: $u$ is scaled down to at most this root mean square. That bounds the
             share by which one step can change a parameter.
+        scale_rate: A rate $\rho$ at which each matrix and embedding also grows or
+            shrinks as a whole, which mends a poor initial scale. With the slope
+            $d = \langle g, w \rangle$, it adds $\rho r w$ to $s u$. Here $r$ is
+            $3 d / \sqrt{\sum d^2}$, at most 1 in size, and near 0 for a weight whose
+            scale does not matter. The sum is over all steps, as in Adagrad, so $r$
+            fades, and a classifier does not grow ever more confident.
+        pretrained_factor: If given, it multiplies $\eta$ for a model that is already
+            trained. That is judged once, among the parameters that take their first
+            step together: most of their matrices of at least 32 × 32 must have a few
+            singular values that stand out. `metrics` then has `"pretrained"`.
 
     Examples:
         >>> import jax.numpy as jnp, eqopt
@@ -105,10 +149,17 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
     """
 
     max_rms: Positive = 2.0
+    _: KW_ONLY
+    scale_rate: NonNegative = 0.0
+    pretrained_factor: NonNegative | None = None
 
     needs_step: ClassVar[bool] = True
     gives_step: ClassVar[bool] = True
     reads_layers: ClassVar[bool] = True
+
+    @property
+    def reads_gradients(self) -> bool:
+        return not is_zero(self.scale_rate)
 
     def _views(self) -> Views:
         """None of `inner`'s, since a leaf that a view sets aside has a size too."""
@@ -117,24 +168,64 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
     def init_state(
         self, inner_state: OptState, context: WrapperInitContext
     ) -> RelativeStepsState:
-        origin, least = (
-            each(layer_zeros, context.weights, context.layouts) for _ in range(2)
-        )
-        return RelativeStepsState(origin, least, inner_state)
+        def zeros() -> Summary:
+            return each(layer_zeros, context.weights, context.layouts)
+
+        return RelativeStepsState(zeros(), zeros(), zeros(), zeros(), inner_state)
+
+    def _judged(
+        self, steps: Any, state: RelativeStepsState, context: WrapperContext
+    ) -> Summary:
+        """`state.pretrained`, with the verdict on what takes its first step."""
+
+        def is_new(least: Array, step: Step | None, layout: Layout | None) -> Any:
+            return None if step is None or layout is None else least == 0
+
+        def judge() -> Summary:
+            verdict = is_pretrained(context.weights, asked, context.layouts)
+            return each(
+                lambda old, new: old if new is None else jnp.where(new, verdict, old),
+                state.pretrained,
+                asked,
+            )
+
+        asked = each(is_new, state.least_size, steps, context.layouts)
+        return rarely(asked, judge, state.pretrained, is_costly=True)
 
     def wrap(
         self, grads: Updates, state: RelativeStepsState, context: WrapperContext
     ) -> tuple[Outcome, RelativeStepsState]:
-        def revise(
-            weight: Array, step: Step | None, origin: Any, least: Any, layout: Any
-        ) -> Any:
+        def revise(weight: Array, step: Any, grad: Any, layout: Any, *own: Any) -> Any:
+            origin, least, slopes, is_trained = own
             if step is None or layout is None:
-                return step, origin, least
-            return _scaled(step, weight, origin, least, layout, self.max_rms)
+                return step, origin, least, slopes
+            step, origin, least = _scaled(
+                step, weight, origin, least, layout, self.max_rms
+            )
+            is_matrix = layout.kind in ("matrix", "embedding")
+            if is_matrix and grad is not None and not is_zero(self.scale_rate):
+                step, slopes = _resized(
+                    step, weight, grad, slopes, layout, self.scale_rate
+                )
+            if self.pretrained_factor is not None:
+                factor = 1 + is_trained * (self.pretrained_factor - 1)
+                factor = lined_up(cast_like(factor, is_trained), weight.ndim)
+                step = step._replace(learning_rate=step.learning_rate * factor)
+            return step, origin, least, slopes
 
         weights, outcome = context.weights, context.run(grads)
-        old = state.origin, state.least_size
-        new = each(revise, weights, outcome.steps, *old, context.layouts)
-        steps, origin, least = unzip(new, weights, 3)
-        new_state = RelativeStepsState(origin, least, outcome.inner_state)
-        return outcome.with_steps(steps), new_state
+        pretrained = state.pretrained
+        if self.pretrained_factor is not None:
+            pretrained = self._judged(outcome.steps, state, context)
+        old = state.origin, state.least_size, state.slopes, pretrained
+        new = each(revise, weights, outcome.steps, grads, context.layouts, *old)
+        steps, origin, least, slopes = unzip(new, weights, 4)
+        return outcome.with_steps(steps), RelativeStepsState(
+            origin, least, slopes, pretrained, outcome.inner_state
+        )
+
+    def metrics(self, state: RelativeStepsState) -> dict[str, ArrayLike]:
+        if self.pretrained_factor is None:
+            return {}
+        verdicts = [x.any() for x in jax.tree.leaves(state.pretrained)]
+        return {"pretrained": jnp.array(verdicts, bool).any()}

@@ -20,7 +20,8 @@ from race_trials import remembered
 from race_workloads import WORKLOADS
 
 SETTINGS = Path(__file__).with_name("race_settings.json")
-LENGTHS, SEEDS = (250, 2500), (1, 2, 3)
+LENGTHS = 250, 2500
+SEEDS = 4, 5, 6  # none of which had a part in tuning AdamW or in choosing the recipe
 SHORTER = 0.75
 
 
@@ -72,8 +73,6 @@ def tuned(case):
 def run(entrant, workload, width, steps, seed):
     if entrant == "AdamW":
         opt = runs.adamw(steps, **tuned(Case(workload, width, steps))["settings"])
-    elif entrant == "a quarter of the rate":
-        opt = eqopt.default_recipe(steps, learning_rate=0.5 / (steps + 200) ** 0.5)
     else:
         steps = int(SHORTER * steps) if entrant == "75% of the steps" else steps
         opt = eqopt.default_recipe(None if entrant == "no length" else steps)
@@ -154,8 +153,6 @@ def main(argv=None):
     show_seeds(race, cases, ["AdamW", *rivals])
     show_settings(cases)
     if not is_quick:
-        fine_tunes = [case for case in cases if case.workload == "fine-tune"]
-        show_race(race, fine_tunes, ["a quarter of the rate"])
         show_costs(*harness.GPT2_SMALL)
     race.journal.unlink()
 

@@ -81,7 +81,7 @@ def test_bfloat16_weights_are_trained():
 @pytest.mark.parametrize("steps", [1, 2, 3, 19, 20, np.int64(21)])
 def test_a_short_run_has_a_rate_to_its_last_step(steps):
     rate = default_recipe(steps).inner.stages[1].inner.inner.learning_rate
-    assert 0 < rate(int(steps) - 1) <= 0.15 and rate(int(steps)) == 0
+    assert 0 < rate(int(steps) - 1) <= 0.18 and rate(int(steps)) == 0
 
 
 def test_a_model_may_be_one_number():
@@ -132,3 +132,15 @@ def test_an_unknown_layout_asks_for_a_trace():
 def test_a_bad_argument_is_named(arguments, name):
     with pytest.raises((TypeError, ValueError), match=name):
         default_recipe(**arguments)
+
+
+@pytest.mark.parametrize("steps", [100, None])
+def test_it_tells_a_model_that_has_been_trained_from_a_new_one(steps):
+    def loss(model):
+        return jnp.mean((jax.vmap(model)(X) - np.sin(X)) ** 2)
+
+    model = eqx.nn.MLP(4, 4, 32, 2, key=jax.random.key(0))
+    trained = eqopt.run(loss, model, eqopt.AdamW(0.01), steps=300)[0]
+    opt = default_recipe(steps)
+    states = (eqopt.run(loss, x, opt, steps=2)[1] for x in (model, trained))
+    assert [eqopt.metrics(opt, x)["pretrained"] for x in states] == [False, True]
