@@ -2,7 +2,7 @@
 
 A method makes one evaluation of the loss in each pass of one loop, whether that is a
 step, a rejected trial or a part of a line search. Under `vmap` no fit then waits for
-another's inner loop, and the batch takes as many evaluations as its slowest fit.
+another's inner loop, and the batch ends with its slowest fit.
 """
 
 import dataclasses
@@ -13,7 +13,6 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from .._model.masks import Mask
@@ -26,6 +25,7 @@ from .bounds import as_box
 from .dense import Vector
 from .gauss_newton import GaussNewton
 from .lbfgs import LBFGS
+from .loop import to_the_end
 from .parameters import Parameters
 from .problem import Problem
 from .quasi_newton import QuasiNewton
@@ -61,17 +61,9 @@ class _Found(NamedTuple):
 def _minimum(
     method: TrustRegion | QuasiNewton, start: Vector, max_steps: Array
 ) -> _Found:
-    def goes_on(state: Any) -> Array:
-        progress = state.progress
-        has_steps = (progress.steps < max_steps) | (progress.evaluations == 0)
-        return (progress.code == Code.RUNNING) & has_steps
-
-    def advance(state: Any) -> Any:
-        return method.advance(state)
-
     problem = method.problem
     start = problem.clip(start)
-    end = lax.while_loop(goes_on, advance, method.start(start)).progress
+    end = to_the_end(method, method.start(start), max_steps).progress
     w, value, grad = end.at
     code = jnp.where(end.code == Code.RUNNING, jnp.int32(Code.MAX_STEPS), end.code)
     if not problem.is_squares:
