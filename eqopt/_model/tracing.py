@@ -164,7 +164,7 @@ class _Walk:
             self.roles.ranked |= self.roles.wholes(_at(values[0].origins, axes))
         match name:
             case "mul":
-                return [self.times(*values, *shapes)]
+                return [self.times(values[0], values[1], shapes[0])]
             case "dot_general" | "ragged_dot_general":
                 return [self.dot(eqn, *values[:2])]
             case "conv_general_dilated":

@@ -20,7 +20,7 @@ GUARDED, TIMED = "finite check, clip, AdamW", ["eqopt.AdamW", "optax.adamw"]
 FACTORS = ["none", "a number for each group", "a rate for each layer", "and a decay"]
 # Of each table in a trial run, the names of the rows, or how many there are.
 TABLES = {
-    "compiled": [[GUARDED], 1, FACTORS, ["Muon"]],
+    "compiled": [[GUARDED], 1, ["Prodigy"], FACTORS, ["Muon"]],
     "leaves": [
         [*TIMED, "eqopt.Flatten", "optax.flatten"],
         [*TIMED, "eqopt.Flatten", "x + 1"],

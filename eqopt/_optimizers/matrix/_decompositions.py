@@ -58,7 +58,7 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Pair, _Pa
 @jax.custom_jvp
 def right_vectors(x: Array) -> Array:
     """The right singular vectors of a tall matrix, as columns, the largest first."""
-    return adjoint(jnp.linalg.svd(x, full_matrices=False).Vh)
+    return adjoint(jnp.linalg.svd(x, full_matrices=False)[2])
 
 
 @right_vectors.defjvp
