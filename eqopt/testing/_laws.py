@@ -120,7 +120,8 @@ def true_model(opt: Optimizer, model: PyTree, refusals: Refusals) -> None:
                 fresh, _ = train(opt, edited, [seed], scale=0)
                 expect(
                     distance(new, fresh) <= distance(edited, old) / 4,
-                    f"in {dtype.dtype}, an edit before step {seed + 1} is undone",
+                    f"in {dtype.dtype}, an edit before step {seed + 1} is undone. "
+                    "Keep weights that go back into the model as a `Copy`",
                 )
                 old, state = train(opt, old, [seed], state, scale=0)
 
