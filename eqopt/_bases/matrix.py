@@ -21,6 +21,14 @@ from .._model.views import Views, views_field
 from .._numerics.arithmetic import bounded
 from .._numerics.arrays import cast_like, working_dtype, zeros_like
 from .._numerics.batched import anywhere
+from .._numerics.devices import (
+    automatically,
+    is_even,
+    mesh_of,
+    neutral,
+    spread,
+    stacked,
+)
 from .._numerics.random import split_key
 from .._numerics.trees import is_none, leaves, only, without
 from .._optax.bridge import as_optimizer
@@ -39,7 +47,6 @@ from .._protocol.step import Step, merge
 from .._protocol.walk import Child
 from .._typing import KeyPath, OptState, Params, PyTree, Updates
 from .context import Context
-from .devices import automatically, is_even, mesh_of, neutral, spread, stacked
 from .leaf import AbstractByLeaf, Leaf, gather, matrix_ages, scatter
 
 

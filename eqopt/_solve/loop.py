@@ -16,7 +16,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
-from .._bases.devices import mesh_of
+from .._numerics.devices import mesh_of
 from .._typing import PyTree, promoting
 from .quasi_newton import QuasiNewton
 from .stopping import Code

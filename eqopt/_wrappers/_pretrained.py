@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._bases.devices import automatically, mesh_of
+from .._numerics.devices import automatically, mesh_of
 from .._typing import PyTree
 from ..extend import Layout, abs2, by_layer, divide, each
 
