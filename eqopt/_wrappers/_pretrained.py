@@ -52,4 +52,5 @@ def is_pretrained(weights: PyTree, asked: PyTree, layouts: PyTree) -> Bool[Array
         can_vote = is_large and layout.kind in ("matrix", "embedding")
         return _votes(weight, is_asked, layout) if can_vote else None
 
-    return sum(jax.tree.leaves(each(votes, asked, weights, layouts)), jnp.int32(0)) > 0
+    counts = jax.tree.leaves(each(votes, asked, weights, layouts))
+    return jnp.greater(sum(counts), 0)
