@@ -3,8 +3,8 @@
 Training gives a matrix a few large singular values. The *concentration* of an $m × n$
 matrix is $Σσ⁴ / (Σσ²)²$ over $1/m + 1/n$, which is what independent entries give. It is
 1 for a random matrix of any distribution and scale, and less for an orthogonal one. In
-BERT, GPT-2, ResNet and DINOv2 most matrices have 1.2 to 3. The matrices vote, since a
-fresh model may have a table of sines, and a trained one a new head.
+BERT-Tiny, DistilGPT2, ResNet-18 and DINOv2-small the median is 1.3 to 2.3. The matrices
+vote, since a fresh model may have sinusoidal embeddings, and a trained one a new head.
 """
 
 from typing import Any

@@ -95,7 +95,7 @@ def _resized(
 ) -> tuple[Step, Array]:
     def shrinkage(weight: Array, grad: Array, slopes: Array) -> tuple[Array, Array]:
         slope = cast_like(saturated(inner_product(grad, weight).sum()), slopes)
-        # Before a normalization the slope is only rounding, and must not be amplified.
+        # If a norm layer follows the weight, the slope is rounding noise. This mutes it
         chance = cast_like(_rms(grad) * _rms(weight) * weight.size**0.5, slopes)
         slopes = saturated(jnp.hypot(slopes, slope))
         return jnp.clip(divide(3 * slope, slopes + chance / 3), -1, 1), slopes
