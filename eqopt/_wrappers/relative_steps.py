@@ -79,11 +79,12 @@ def _scaled(
         pairs = zip(new, kept, strict=True)
         return tuple(jnp.where(is_new, cast_like(x, old), old) for x, old in pairs)
 
-    kept, is_new = (origin, least), least == 0
-    origin, least = rarely(is_new, measure, kept)
     size = by_layer(lambda w, c: _rms(w - cast_like(c, w)), layout)(weight, origin)
-    factor = jnp.maximum(cast_like(size, least), least)
     excess = by_layer(_rms, layout)(step.direction) / limit
+    # A frozen layer of a stack shows only zeros, and is measured once it is unfrozen.
+    kept, is_new = (origin, least), (least == 0) & ((size > 0) | (excess > 0))
+    origin, least = rarely(is_new, measure, kept)
+    factor = jnp.where(is_new, least, jnp.maximum(cast_like(size, least), least))
     factor = lined_up(factor / jnp.maximum(cast_like(excess, factor), 1), weight.ndim)
     direction = step.direction * factor.astype(step.direction.dtype)
     return step._replace(direction=direction), origin, least
@@ -174,12 +175,12 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
         return RelativeStepsState(zeros(), zeros(), zeros(), zeros(), inner_state)
 
     def _judged(
-        self, steps: Any, state: RelativeStepsState, context: WrapperContext
+        self, least: Summary, state: RelativeStepsState, context: WrapperContext
     ) -> Summary:
-        """`state.pretrained`, with the verdict on what takes its first step."""
+        """`state.pretrained`, with a verdict on the layers just measured."""
 
-        def is_new(least: Array, step: Step | None, layout: Layout | None) -> Any:
-            return None if step is None or layout is None else least == 0
+        def is_new(old: Array, new: Array, layout: Layout | None) -> Array | None:
+            return None if layout is None else (old == 0) & (new > 0)
 
         def judge() -> Summary:
             verdict = is_pretrained(context.weights, asked, context.layouts)
@@ -189,14 +190,14 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
                 asked,
             )
 
-        asked = each(is_new, state.least_size, steps, context.layouts)
+        asked = each(is_new, state.least_size, least, context.layouts)
         return rarely(asked, judge, state.pretrained, is_costly=True)
 
     def wrap(
         self, grads: Updates, state: RelativeStepsState, context: WrapperContext
     ) -> tuple[Outcome, RelativeStepsState]:
         def revise(weight: Array, step: Any, grad: Any, layout: Any, *own: Any) -> Any:
-            origin, least, slopes, is_trained = own
+            origin, least, slopes = own
             if step is None or layout is None:
                 return step, origin, least, slopes
             step, origin, least = _scaled(
@@ -207,19 +208,23 @@ class RelativeSteps(AbstractWrapper[RelativeStepsState]):
                 step, slopes = _resized(
                     step, weight, grad, slopes, layout, self.scale_rate
                 )
-            if self.pretrained_factor is not None:
-                factor = 1 + is_trained * (self.pretrained_factor - 1)
-                factor = lined_up(cast_like(factor, is_trained), weight.ndim)
-                step = step._replace(learning_rate=step.learning_rate * factor)
             return step, origin, least, slopes
 
+        def slowed(is_trained: Array, step: Step | None, factor: Any) -> Step | None:
+            if step is None:
+                return None
+            factor = cast_like(1 + is_trained * (factor - 1), is_trained)
+            rate = step.learning_rate * lined_up(factor, step.direction.ndim)
+            return step._replace(learning_rate=rate)
+
         weights, outcome = context.weights, context.run(grads)
-        pretrained = state.pretrained
-        if self.pretrained_factor is not None:
-            pretrained = self._judged(outcome.steps, state, context)
-        old = state.origin, state.least_size, state.slopes, pretrained
+        old = state.origin, state.least_size, state.slopes
         new = each(revise, weights, outcome.steps, grads, context.layouts, *old)
         steps, origin, least, slopes = unzip(new, weights, 4)
+        pretrained, factor = state.pretrained, self.pretrained_factor
+        if factor is not None:
+            pretrained = self._judged(least, state, context)
+            steps = each(lambda x, step: slowed(x, step, factor), pretrained, steps)
         return outcome.with_steps(steps), RelativeStepsState(
             origin, least, slopes, pretrained, outcome.inner_state
         )

@@ -130,6 +130,18 @@ def test_a_backbone_that_is_unfrozen_later_is_judged_then():
     assert_close(found, {"backbone": whole["backbone"] / 4, "head": whole["head"]})
 
 
+def test_a_layer_of_a_stack_is_measured_when_it_is_unfrozen():
+    def freezing(frozen):
+        return eqopt.Stacked(eqopt.Freeze(CAREFUL, frozen), 1)
+
+    model = {"a": f32(0.01 * np.stack([trained(0), fresh(3)]))}
+    _, state = moves(freezing(eqopt.select.path("a")[:1]), model)
+    state = eqopt.migrate(state, freezing(False).init(model))
+    found = moves(freezing(False), model, state=state)[0]["a"][0]
+    alone = moves(CARELESS, model["a"][0])[0]
+    np.testing.assert_allclose(found, alone / 4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_each_layer_of_a_sharded_stack_has_a_vote(axis_type):
     def stacked(opt):
